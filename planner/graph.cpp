@@ -1,0 +1,76 @@
+#include "planner/graph.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace ebbtide::planner {
+namespace {
+
+void require(bool holds, const char* kind, std::int32_t id, const char* rule) {
+  if (!holds) {
+    throw std::invalid_argument(std::string("graph: ") + kind + " " + std::to_string(id) + " " +
+                                rule);
+  }
+}
+
+void validate_value(const Graph& graph, ValueId id) {
+  const Value& value = graph.values[id];
+  require(value.bytes >= 0, "value", id, "has a negative size");
+  require(!value.spans.empty(), "value", id, "has no span");
+  OpId previous_last = kNone;
+  for (const Span& span : value.spans) {
+    require(previous_last < span.first && span.first <= span.last && span.last < graph.op_count(),
+            "value", id, "has spans out of order or outside the step");
+    previous_last = span.last;
+  }
+  require(value.saved_until < graph.op_count(), "value", id, "is saved past the end of the step");
+  require(value.overwritten_by == kNone ||
+              (value.overwritten_by == previous_last && value.saved_until < value.overwritten_by &&
+               (value.spans.back().first < previous_last ||
+                (value.spans.size() == 1 && value.producer == kNone))),
+          "value", id, "is not overwritten at the end of its life");
+  if (value.producer == kNone) {
+    require(!value.recomputable, "value", id, "is recomputable but has no producer");
+    return;
+  }
+  require(value.producer == value.spans.front().first, "value", id, "does not start at its op");
+  require(std::ranges::count(graph.ops[value.producer].outputs, id) == 1, "value", id,
+          "is not an output of its producer");
+}
+
+void validate_op(const Graph& graph, OpId id) {
+  const Op& op = graph.ops[id];
+  require(std::isfinite(op.seconds) && op.seconds >= 0 && op.workspace_bytes >= 0, "op", id,
+          "has a negative time or workspace");
+  const auto exists = [&](ValueId value) { return value >= 0 && value < graph.value_count(); };
+  bool replayable = false;
+  for (const ValueId output : op.outputs) {
+    require(exists(output) && graph.values[output].producer == id, "op", id,
+            "lists an output that it does not produce");
+    replayable = replayable || graph.values[output].recomputable;
+  }
+  int overwritten = 0;
+  for (const ValueId input : op.inputs) {
+    require(exists(input), "op", id, "reads a value that does not exist");
+    const Value& value = graph.values[input];
+    const auto covers = [&](Span span) { return span.first <= id && id <= span.last; };
+    require(value.producer != id && std::ranges::any_of(value.spans, covers), "op", id,
+            "reads a value outside that value's spans");
+    overwritten += value.overwritten_by == id ? 1 : 0;
+  }
+  if (!replayable) return;
+  require(overwritten <= 1, "op", id, "is replayable but overwrites several inputs");
+  for (const ValueId input : op.inputs) {
+    require(std::ranges::count(op.inputs, input) == 1, "op", id, "lists an input twice");
+  }
+}
+
+}  // namespace
+
+void validate(const Graph& graph) {
+  for (ValueId id = 0; id < graph.value_count(); ++id) validate_value(graph, id);
+  for (OpId id = 0; id < graph.op_count(); ++id) validate_op(graph, id);
+}
+
+}  // namespace ebbtide::planner

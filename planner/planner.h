@@ -1,0 +1,26 @@
+// Picks keep, recompute or offload for every value of a step.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "planner/plan.h"
+
+namespace ebbtide::planner {
+
+enum class Effort : std::uint8_t {
+  /// One greedy descent: for a plan that may be used only a few times.
+  kQuick,
+  /// Several starts side by side, each refined by annealing.
+  kFull,
+};
+
+/// The peak when everything that backward needs is kept. The graph must be valid.
+std::int64_t plain_peak_bytes(const Problem& problem);
+
+/// The fastest plan found inside the limits, or nothing if none was found. A pure function: the
+/// same problem gives the same plan, on any number of threads. Every plan has passed check_plan.
+/// Throws std::invalid_argument for an invalid graph.
+std::optional<Plan> make_plan(const Problem& problem, Effort effort = Effort::kFull);
+
+}  // namespace ebbtide::planner

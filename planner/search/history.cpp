@@ -1,0 +1,80 @@
+#include "planner/search/history.h"
+
+#include <algorithm>
+
+namespace ebbtide::planner {
+namespace {
+
+Moment span_end(const Value& value, const Span& span) {
+  return span.last == value.overwritten_by ? op_start(span.last, span.last)
+                                           : op_end(span.last, span.last);
+}
+
+Moment span_begin(const Value& value, const Span& span) {
+  if (&span != value.spans.data()) return op_start(span.first, span.first);
+  return value.producer == kNone ? stage_start(span.first) : op_end(span.first, span.first);
+}
+
+/// For each value, the last op at which it could be rebuilt from what the program holds anyway.
+std::vector<OpId> free_to_rebuild_until(const Problem& problem) {
+  const Graph& graph = problem.graph;
+  std::vector<OpId> until(graph.values.size(), kNone);
+  if (!problem.limits.recompute) return until;
+  for (const Op& op : graph.ops) {
+    OpId inputs_until = graph.op_count();
+    for (const ValueId id : op.inputs) {
+      const Value& input = graph.values[id];
+      const OpId last = input.spans.front().last;
+      inputs_until = std::min(inputs_until,
+                              std::max(until[id], last == input.overwritten_by ? last - 1 : last));
+    }
+    for (const ValueId id : op.outputs) {
+      if (graph.values[id].recomputable) until[id] = inputs_until;
+    }
+  }
+  return until;
+}
+
+}  // namespace
+
+std::vector<History> plain_histories(const Problem& problem) {
+  const std::vector<OpId> rebuildable_until = free_to_rebuild_until(problem);
+  std::vector<History> histories(problem.graph.values.size());
+  for (ValueId id = 0; id < problem.graph.value_count(); ++id) {
+    const Value& value = problem.graph.values[id];
+    History& history = histories[id];
+    for (const Span& span : value.spans) {
+      history.push_back({.moment = span_begin(value, span),
+                         .kind = history.empty() ? Touch::Kind::kBirth : Touch::Kind::kUse});
+      history.push_back({.moment = span_end(value, span)});
+    }
+    if (value.saved_until > std::max(value.spans.back().last, rebuildable_until[id])) {
+      history.push_back(
+          {.moment = op_end(value.saved_until, value.saved_until), .kind = Touch::Kind::kRetain});
+    }
+  }
+  return histories;
+}
+
+bool program_holds(const Value& value, Moment moment) {
+  return std::ranges::any_of(value.spans, [&](const Span& span) {
+    return span_begin(value, span) <= moment && moment < span_end(value, span);
+  });
+}
+
+std::size_t index_after(const History& history, Moment moment) {
+  return std::ranges::upper_bound(history, moment, {}, &Touch::moment) - history.begin();
+}
+
+bool is_replayed_at(const History& history, Moment moment) {
+  const auto touch = std::ranges::lower_bound(history, moment, {}, &Touch::moment);
+  return touch != history.end() && touch->moment == moment && touch->kind == Touch::Kind::kReplay;
+}
+
+std::int64_t running_bytes(const Graph& graph, OpId op) {
+  std::int64_t bytes = graph.ops[op].workspace_bytes;
+  for (const ValueId id : graph.ops[op].outputs) bytes += graph.values[id].bytes;
+  return bytes;
+}
+
+}  // namespace ebbtide::planner

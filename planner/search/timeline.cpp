@@ -1,0 +1,95 @@
+#include "planner/search/timeline.h"
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+namespace ebbtide::planner {
+
+Timeline::Timeline(const std::vector<std::int64_t>& base_bytes, std::int64_t limit_bytes)
+    : limit_bytes_(limit_bytes),
+      level_bytes_(base_bytes),
+      stages_(base_bytes.size()),
+      blocks_((base_bytes.size() + kBlockStages - 1) / kBlockStages) {}
+
+void Timeline::change(const Interval& interval, std::int64_t bytes) {
+  if (interval.begin >= interval.end) return;
+  change_within_stage(interval.begin, bytes);
+  change_within_stage(interval.end, -bytes);
+  const OpId last = stage_of(interval.end);
+  for (OpId stage = stage_of(interval.begin) + 1; stage <= last;) {
+    Block& block = blocks_[stage / kBlockStages];
+    const OpId block_end = (stage / kBlockStages + 1) * kBlockStages;
+    if (stage % kBlockStages == 0 && block_end <= last + 1) {
+      block.offset_bytes += bytes;
+      stage = block_end;
+      continue;
+    }
+    block.stale = true;
+    for (const OpId end = std::min(block_end, last + 1); stage < end; ++stage) {
+      level_bytes_[stage] += bytes;
+    }
+  }
+}
+
+void Timeline::change_within_stage(Moment moment, std::int64_t bytes) {
+  const OpId index = stage_of(moment);
+  Stage& stage = stages_[index];
+  const auto at = std::ranges::lower_bound(stage.changes, moment, {}, &Change::moment);
+  if (at == stage.changes.end() || at->moment != moment) {
+    stage.changes.insert(at, {moment, bytes});
+  } else if ((at->bytes += bytes) == 0) {
+    stage.changes.erase(at);
+  }
+  std::int64_t running_bytes = 0;
+  std::int64_t rise_bytes = 0;
+  for (const Change& change : stage.changes) {
+    running_bytes += change.bytes;
+    rise_bytes = std::max(rise_bytes, running_bytes);
+  }
+  level_bytes_[index] += rise_bytes - stage.rise_bytes;
+  stage.rise_bytes = rise_bytes;
+  blocks_[index / kBlockStages].stale = true;
+}
+
+OpId Timeline::highest_stage(OpId first, OpId last) const {
+  OpId highest = first;
+  std::int64_t highest_bytes = level_bytes(first);
+  for (OpId stage = first + 1; stage <= last; ++stage) {
+    const Block& block = blocks_[stage / kBlockStages];
+    if (!block.stale && block.highest_bytes + block.offset_bytes <= highest_bytes) {
+      stage = (stage / kBlockStages + 1) * kBlockStages - 1;
+    } else if (level_bytes(stage) > highest_bytes) {
+      highest = stage;
+      highest_bytes = level_bytes(stage);
+    }
+  }
+  return highest;
+}
+
+double Timeline::overflow() {
+  double total = 0;
+  for (std::size_t index = 0; index < blocks_.size(); ++index) {
+    Block& block = blocks_[index];
+    const auto rest = std::span(level_bytes_).subspan(index * kBlockStages);
+    const auto levels = rest.first(std::min<std::size_t>(kBlockStages, rest.size()));
+    if (block.stale) {
+      const auto [lowest, highest] = std::ranges::minmax(levels);
+      block = {block.offset_bytes, lowest, highest,
+               std::accumulate(levels.begin(), levels.end(), std::int64_t{0}), false};
+    }
+    const std::int64_t room_bytes = limit_bytes_ - block.offset_bytes;
+    if (block.highest_bytes <= room_bytes) continue;
+    std::int64_t over_bytes = 0;
+    if (block.lowest_bytes >= room_bytes) {
+      over_bytes = block.total_bytes - room_bytes * std::ssize(levels);
+    } else {
+      for (const std::int64_t level : levels)
+        over_bytes += std::max(level, room_bytes) - room_bytes;
+    }
+    total += static_cast<double>(over_bytes);
+  }
+  return total;
+}
+
+}  // namespace ebbtide::planner

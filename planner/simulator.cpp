@@ -1,0 +1,60 @@
+#include "planner/simulator.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace ebbtide::planner {
+
+Timing simulate(const Problem& problem, const Plan& plan) {
+  const Graph& graph = problem.graph;
+  std::vector<std::vector<ValueId>> asked_for(graph.ops.size());
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    for (const Span& span : graph.values[id].spans) asked_for[span.first].push_back(id);
+  }
+
+  Timing timing;
+  double& clock = timing.step_seconds;
+  double out_lane_free_at = 0;
+  double in_lane_free_at = 0;
+  std::vector<double> copy_done_at(graph.values.size(), 0);
+  const auto await = [&](ValueId id) {
+    timing.stall_seconds += std::max(0.0, copy_done_at[id] - clock);
+    clock = std::max(clock, copy_done_at[id]);
+  };
+  const auto start_copy = [&](ValueId id, double& lane_free_at) {
+    clock += problem.device.action_seconds;
+    lane_free_at =
+        std::max(lane_free_at, clock) + problem.device.copy_seconds(graph.values[id].bytes);
+    copy_done_at[id] = lane_free_at;
+  };
+
+  auto action = plan.actions.begin();
+  for (OpId now = 0; now < graph.op_count(); ++now) {
+    for (; action != plan.actions.end() && action->before_op == now; ++action) {
+      switch (action->kind) {
+        case ActionKind::kReplay:
+        case ActionKind::kReplayInPlace: {
+          const Op& op = graph.ops[action->target];
+          std::ranges::for_each(op.inputs, await);
+          timing.replay_seconds += op.seconds + problem.device.action_seconds;
+          clock += op.seconds + problem.device.action_seconds;
+          break;
+        }
+        case ActionKind::kCopyOut:
+          start_copy(action->target, out_lane_free_at);
+          break;
+        case ActionKind::kFetch:
+          start_copy(action->target, in_lane_free_at);
+          break;
+        case ActionKind::kFree:
+          await(action->target);
+          break;
+      }
+    }
+    std::ranges::for_each(asked_for[now], await);
+    clock += graph.ops[now].seconds;
+  }
+  return timing;
+}
+
+}  // namespace ebbtide::planner

@@ -1,0 +1,15 @@
+find_package(GTest REQUIRED CONFIG)
+find_package(TBB REQUIRED CONFIG)
+include(GoogleTest)
+
+function(ebbtide_add_test target)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
+  add_executable(${target} ${test_SOURCES})
+  ebbtide_configure(${target})
+  target_link_libraries(${target} PRIVATE ${test_LIBRARIES} GTest::gmock_main)
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
+endfunction()
+
+ebbtide_add_test(planner_tests
+  SOURCES cpp/bytes_test.cpp cpp/plan_check_test.cpp cpp/planner_test.cpp
+  LIBRARIES ebbtide_planner TBB::tbb)

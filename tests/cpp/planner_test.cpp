@@ -1,0 +1,126 @@
+#include "planner/planner.h"
+
+#include <gmock/gmock.h>
+#include <oneapi/tbb/task_arena.h>
+
+#include "planner/plan_check.h"
+#include "planner/search/min_cut.h"
+#include "tests/cpp/graphs.h"
+
+namespace ebbtide::planner {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+std::int64_t count(const Plan& plan, ActionKind kind) {
+  return std::ranges::count(plan.actions, kind, &Action::kind);
+}
+
+Plan planned(const Problem& problem) {
+  return make_plan(problem).value();
+}
+
+TEST(Planner, EvictsNothingFromAStepThatFits) {
+  const Plan plan = planned({chain(8, 100), {}, {800, 1000}});
+  EXPECT_EQ(count(plan, ActionKind::kFree), std::ssize(plan.actions));
+  EXPECT_EQ(plan.peak_bytes, 800);
+}
+
+TEST(Planner, ReplaysEachDroppedLayerOnceWhereThatIsEnough) {
+  // Keeping 6 of 12 takes at least 6 replays.
+  EXPECT_EQ(count(planned({chain(12, 100), {}, {600}}), ActionKind::kReplay), 6);
+}
+
+TEST(Planner, ReplaysRepeatedlyAtTheFloorAndGivesUpBelowIt) {
+  // With room for an op's input and output alone, layers 4, 3, 2, 1 need at least 4 + 2 replays.
+  const Plan plan = planned({chain(6, 100), {}, {200}});
+  EXPECT_GE(count(plan, ActionKind::kReplay), 6);
+  EXPECT_EQ(plan.peak_bytes, 200);
+  EXPECT_FALSE(make_plan({chain(6, 100), {}, {199, 1000}}));
+}
+
+TEST(Planner, HidesCopiesOnAFastLinkAndRecomputesOnASlowOne) {
+  Problem problem{chain(12, 100), {.link_bytes_per_second = 400, .action_seconds = 0}, {600, 1200}};
+  const Plan fast = planned(problem);
+  EXPECT_EQ(count(fast, ActionKind::kReplay), 0);
+  EXPECT_DOUBLE_EQ(fast.step_seconds, 25);
+  problem.device.link_bytes_per_second = 1;
+  EXPECT_EQ(count(planned(problem), ActionKind::kCopyOut), 0);
+}
+
+TEST(Planner, RecomputesWhatTheHostHasNoRoomFor) {
+  const Plan plan = planned({chain(12, 100), {.link_bytes_per_second = 400}, {600, 200}});
+  EXPECT_EQ(count(plan, ActionKind::kCopyOut), 2);
+  EXPECT_EQ(count(plan, ActionKind::kReplay), 4);
+}
+
+TEST(Planner, ObeysPlacements) {
+  Problem problem{chain(6, 100), {}, {10'000, 10'000, false}};
+  problem.graph.values[2].placement = Placement::kHost;
+  EXPECT_THAT(planned(problem).actions, testing::Contains(Action{3, ActionKind::kCopyOut, 2}));
+  problem.limits.device_bytes = 599;
+  for (Value& value : problem.graph.values) value.placement = Placement::kDevice;
+  EXPECT_FALSE(make_plan(problem));
+}
+
+/// A dear op makes a small value that is not saved; cheap ops make two large saved ones from it.
+Problem bottleneck() {
+  GraphBuilder builder;
+  const ValueId narrow = builder.op(10, {builder.input(0)}, 10);
+  const ValueId first = builder.op(0.1, {narrow}, 1000);
+  const ValueId second = builder.op(0.1, {first}, 1000);
+  const ValueId rest = builder.op(10, {builder.op(10, {second}, 1, false)}, 2000, false);
+  const ValueId gradient = builder.backward(1, {}, rest, 0);
+  builder.backward(1, {first}, builder.backward(1, {second}, gradient, 0), 0);
+  return {builder.finish(), {.action_seconds = 0}, {2011}};
+}
+
+TEST(Planner, CheckpointsOnAValueThatAutogradDidNotSave) {
+  const Plan plan = planned(bottleneck());
+  EXPECT_THAT(plan.held, testing::Contains(1));
+  EXPECT_NEAR(plan.step_seconds, 33.2 + 0.2, 1e-9);
+}
+
+TEST(MinCut, CutsAtTheNarrowValue) {
+  const Problem problem = bottleneck();
+  const std::vector<bool> replayed = cheapest_ops_to_replay(Schedule(problem));
+  EXPECT_THAT(std::vector(replayed.begin(), replayed.begin() + 4),
+              testing::ElementsAre(false, true, true, false));
+}
+
+TEST(Planner, GivesTheSamePlanOnAnyNumberOfThreads) {
+  std::mt19937 random(7);
+  Problem problem{random_graph(random, 60), {.link_bytes_per_second = 2e6}, {0, 100'000}};
+  problem.limits.device_bytes = plain_peak_bytes(problem) / 2;
+  EXPECT_EQ(tbb::task_arena(1).execute([&] { return planned(problem); }), planned(problem));
+}
+
+TEST(Planner, EveryPlanForARandomGraphPassesTheCheck) {
+  int tight_plans = 0;
+  constexpr int kSeeds = 90;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    Problem problem{random_graph(random, 20 + seed % 30), {.link_bytes_per_second = 1e7}};
+    problem.limits = {0, seed % 3 == 0 ? 0 : 1'000'000, seed % 3 != 1};
+    problem.limits.device_bytes = plain_peak_bytes(problem) * (45 + seed % 50) / 100;
+    const auto plan = make_plan(problem, seed % 2 == 0 ? Effort::kFull : Effort::kQuick);
+    if (!plan) continue;
+    ++tight_plans;
+    const Verdict verdict = check_plan(problem, *plan);
+    EXPECT_EQ(verdict.fault, "");
+    EXPECT_EQ(verdict.peak_bytes, plan->peak_bytes);
+  }
+  EXPECT_GE(tight_plans, kSeeds * 3 / 4);
+}
+
+TEST(Planner, NamesWhatIsWrongWithAGraph) {
+  Problem problem{chain(3, 100), {}, {1000}};
+  problem.graph.ops[1].inputs = {3};
+  EXPECT_THAT([&] { make_plan(problem); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("op 1 reads a value outside")));
+}
+
+}  // namespace
+}  // namespace ebbtide::planner
