@@ -1,0 +1,210 @@
+#include "cuda/cuda_transfer.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+#include "cuda/handles.h"
+#include "cuda/stall_clock.h"
+
+namespace ebbtide::cuda {
+namespace {
+
+using runtime::HostBlock;
+using runtime::HostExtent;
+
+// PCIe 3.0 x16, for when there is no memory to measure with.
+constexpr double kAssumedBytesPerSecond = 12e9;
+constexpr std::size_t kProbeBytes = 8 << 20;
+
+using PageableMemory = std::unique_ptr<void, decltype(&std::free)>;
+
+class CudaTransfer final : public runtime::TransferBackend {
+ public:
+  CudaTransfer(int device, std::optional<double> bytes_per_second, runtime::Warn warn)
+      : device_(device), bytes_per_second_(bytes_per_second), warn_(std::move(warn)) {
+    const DeviceScope scope(device_);
+    out_lane_ = make_side_stream();
+    in_lane_ = make_side_stream();
+    compute_mark_ = make_event(cudaEventDisableTiming);
+  }
+
+  ~CudaTransfer() override {
+    // The slabs must outlive every copy, and an awaited copy may still be running.
+    drain(out_lane_.get());
+    drain(in_lane_.get());
+  }
+
+  HostExtent allocate_slab(std::int64_t bytes) override {
+    const DeviceScope scope(device_);
+    const auto size = static_cast<std::size_t>(bytes);
+    void* slab = nullptr;
+    if (pageable_slabs_.empty()) {
+      try {
+        check(cudaHostAlloc(&slab, size, cudaHostAllocDefault), "cudaHostAlloc");
+        pinned_slabs_.emplace_back(slab);
+        return {static_cast<std::byte*>(slab), size};
+      } catch (const std::runtime_error& error) {
+        warn_(std::string(error.what()) +
+              "; offload goes on in pageable memory, which is slower. A smaller host_budget "
+              "avoids this.");
+      }
+    }
+    slab = pageable_slabs_.emplace_back(std::malloc(size), &std::free).get();
+    return slab == nullptr ? HostExtent() : HostExtent(static_cast<std::byte*>(slab), size);
+  }
+
+  std::unique_ptr<runtime::Copy> copy_out(const void* device, const HostBlock& host) override {
+    return start(out_lane_.get(), host, [&](HostExtent extent, std::size_t offset) {
+      return cudaMemcpyAsync(extent.data(), static_cast<const std::byte*>(device) + offset,
+                             extent.size(), cudaMemcpyDeviceToHost, out_lane_.get());
+    });
+  }
+
+  std::unique_ptr<runtime::Copy> copy_in(void* device, const HostBlock& host) override {
+    return start(in_lane_.get(), host, [&](HostExtent extent, std::size_t offset) {
+      return cudaMemcpyAsync(static_cast<std::byte*>(device) + offset, extent.data(), extent.size(),
+                             cudaMemcpyHostToDevice, in_lane_.get());
+    });
+  }
+
+  void set_compute_stream(void* native_stream) override {
+    auto* const stream = static_cast<cudaStream_t>(native_stream);
+    if (stream == compute_) return;
+    // Awaits were queued on the old stream, and must bind the new one too.
+    const DeviceScope scope(device_);
+    order_after_compute(stream);
+    compute_ = stream;
+  }
+
+  double bytes_per_second() override {
+    if (!bytes_per_second_) bytes_per_second_ = measure_link();
+    return *bytes_per_second_;
+  }
+
+  double stall_seconds() override {
+    const DeviceScope scope(device_);
+    return stalls_.seconds();
+  }
+
+  void reset_stall_seconds() override { stalls_.reset(); }
+
+ private:
+  class CudaCopy final : public runtime::Copy {
+   public:
+    CudaCopy(CudaTransfer& owner, cudaStream_t lane, Event done)
+        : owner_(owner), lane_(lane), done_(std::move(done)) {}
+
+    ~CudaCopy() override {
+      try {
+        await();
+      } catch (
+          const std::exception&) {  // NOLINT(bugprone-empty-catch): await has drained the lane.
+      }
+    }
+
+    void await() override {
+      Event done = std::move(done_);
+      if (!done) return;
+      try {
+        const DeviceScope scope(owner_.device_);
+        owner_.stalls_.timed_wait(done, owner_.compute_);
+      } catch (const std::runtime_error&) {
+        drain(lane_);
+        throw;
+      }
+      owner_.spare_events_.push_back(std::move(done));
+    }
+
+   private:
+    CudaTransfer& owner_;
+    cudaStream_t lane_;
+    Event done_;
+  };
+
+  /// The last resort when events cannot give the order: the caller is about to free both ends.
+  static void drain(cudaStream_t lane) noexcept {
+    if (cudaStreamSynchronize(lane) != cudaSuccess) static_cast<void>(cudaGetLastError());
+  }
+
+  void order_after_compute(cudaStream_t waiter) {
+    record(compute_mark_, compute_);
+    wait_for(compute_mark_, waiter);
+  }
+
+  template <typename CopyExtent>
+  std::unique_ptr<runtime::Copy> start(cudaStream_t lane, const HostBlock& host,
+                                       CopyExtent copy_extent) {
+    const DeviceScope scope(device_);
+    if (spare_events_.empty()) spare_events_.push_back(make_event(cudaEventDisableTiming));
+    Event done = std::move(spare_events_.back());
+    spare_events_.pop_back();
+    try {
+      // Out: the source is complete. In: the target block's earlier users have finished with it.
+      order_after_compute(lane);
+      std::size_t offset = 0;
+      for (const HostExtent extent : host) {
+        check(copy_extent(extent, offset), "cudaMemcpyAsync");
+        offset += extent.size();
+      }
+      record(done, lane);
+    } catch (const std::runtime_error&) {
+      drain(lane);
+      throw;
+    }
+    return std::make_unique<CudaCopy>(*this, lane, std::move(done));
+  }
+
+  /// The slower direction, second time round.
+  double measure_link() {
+    const DeviceScope scope(device_);
+    void* host = nullptr;
+    void* device = nullptr;
+    const bool has_host = cudaHostAlloc(&host, kProbeBytes, cudaHostAllocDefault) == cudaSuccess;
+    const PinnedMemory host_probe(has_host ? host : nullptr);
+    if (!has_host || cudaMalloc(&device, kProbeBytes) != cudaSuccess) {
+      static_cast<void>(cudaGetLastError());
+      return kAssumedBytesPerSecond;
+    }
+    const DeviceMemory device_probe(device);
+    const Event start = make_event(cudaEventDefault);
+    const Event end = make_event(cudaEventDefault);
+    const auto time_copy = [&](void* to, const void* from, cudaMemcpyKind kind) {
+      double seconds = 0;
+      for (int round = 0; round < 2; ++round) {
+        record(start, in_lane_.get());
+        check(cudaMemcpyAsync(to, from, kProbeBytes, kind, in_lane_.get()), "cudaMemcpyAsync");
+        record(end, in_lane_.get());
+        seconds = seconds_between(start, end);
+      }
+      return seconds;
+    };
+    const double seconds = std::max(time_copy(device, host, cudaMemcpyHostToDevice),
+                                    time_copy(host, device, cudaMemcpyDeviceToHost));
+    return seconds > 0 ? kProbeBytes / seconds : kAssumedBytesPerSecond;
+  }
+
+  int device_;
+  std::optional<double> bytes_per_second_;
+  runtime::Warn warn_;
+  /// Null is the legacy default stream, as in PyTorch.
+  cudaStream_t compute_ = nullptr;
+  std::vector<PinnedMemory> pinned_slabs_;
+  std::vector<PageableMemory> pageable_slabs_;
+  Stream out_lane_;
+  Stream in_lane_;
+  Event compute_mark_;
+  std::vector<Event> spare_events_;
+  StallClock stalls_;
+};
+
+}  // namespace
+
+std::unique_ptr<runtime::TransferBackend> make_cuda_transfer(int device,
+                                                             std::optional<double> bytes_per_second,
+                                                             runtime::Warn warn) {
+  return std::make_unique<CudaTransfer>(device, bytes_per_second, std::move(warn));
+}
+
+}  // namespace ebbtide::cuda

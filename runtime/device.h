@@ -1,0 +1,58 @@
+// What the runtime needs from the framework that owns the tensors.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace ebbtide::runtime {
+
+/// A reference to one storage on the device: weak, or strong while it is held.
+class Buffer {
+ public:
+  virtual ~Buffer() = default;
+
+  /// No other storage has this identity for as long as this Buffer exists.
+  [[nodiscard]] virtual const void* identity() const = 0;
+  /// False if the storage is gone already.
+  virtual bool hold() = 0;
+  virtual void let_go() = 0;
+  /// Whether anything but this Buffer keeps the storage alive.
+  [[nodiscard]] virtual bool is_shared() const = 0;
+
+  // The rest need a storage that is alive.
+
+  virtual void* data() = 0;
+  [[nodiscard]] virtual std::int64_t bytes() const = 0;
+  /// Code outside the framework has a pointer to it, and may write at any time.
+  [[nodiscard]] virtual bool is_exported() const = 0;
+  /// The framework knows of a write or a resize since forget_writes().
+  [[nodiscard]] virtual bool was_written() const = 0;
+  virtual void forget_writes() = 0;
+};
+
+/// An op with its arguments and settings, ready to run again.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+  /// Returns one held buffer for each output, or null for the one that is written into an input.
+  virtual std::vector<std::unique_ptr<Buffer>> replay(std::span<Buffer* const> inputs) = 0;
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  /// What the budget is compared with.
+  virtual std::int64_t used_bytes() = 0;
+  /// Called before anything is evicted, in case used_bytes() lags behind.
+  virtual void recount() {}
+  /// Both return held buffers.
+  virtual std::unique_ptr<Buffer> allocate(std::int64_t bytes) = 0;
+  virtual std::unique_ptr<Buffer> clone(Buffer& source) = 0;
+  /// A hash of the contents.
+  virtual std::uint64_t fingerprint(Buffer& buffer) = 0;
+};
+
+}  // namespace ebbtide::runtime

@@ -1,0 +1,150 @@
+#pragma once
+
+#include <ebbtide/stats.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "runtime/budget_keeper.h"
+#include "runtime/navigator.h"
+
+namespace ebbtide::runtime {
+
+struct EngineOptions {
+  planner::Limits limits;
+  /// Engine::before_allocation is called for every allocation. If not, room is made ahead of each
+  /// op from OpCall::likely_bytes.
+  bool sees_allocations = true;
+  Warn warn = [](const std::string&) {};
+  /// Asked when the budget cannot be kept: going over it does less harm than stopping now would.
+  std::function<bool()> may_exceed = [] { return false; };
+  /// Asks whatever else shares the device to free this much. Returns whether anything went.
+  std::function<bool(std::int64_t bytes)> shed_elsewhere = [](std::int64_t) { return false; };
+};
+
+/// An op that is about to run.
+struct OpCall {
+  std::string_view name;
+  /// Of all that tells it from other ops, apart from sizes and the values below.
+  std::uint64_t hash = 0;
+  /// Each value once. begin_op replaces one whose storage turns out to have changed.
+  Values reads;
+  /// Each value once. begin_op replaces each with the value for its new contents.
+  Values writes;
+  /// It can be run again, given `reads`, and writes into at most one of them. begin_op may
+  /// clear this.
+  bool is_replayable = false;
+  bool is_backward = false;
+  /// Where allocations are not seen: the room that it probably needs, and that it surely does.
+  std::int64_t likely_bytes = 0;
+  std::int64_t certain_bytes = 0;
+  /// It replaces all of writes[0] without reading it, so a replay can start from fresh memory.
+  bool fills = false;
+  /// Set by begin_op: the old value of the read that it writes into, and the value that results
+  /// from that or from filling.
+  Value* overwritten = nullptr;
+  Value* rewritten = nullptr;
+};
+
+/// What came of it. An op that threw has no kernel.
+struct OpResult {
+  /// Newly adopted.
+  Values outputs;
+  /// Its replay gives OpCall::rewritten, if there is one, and then the outputs.
+  std::unique_ptr<Kernel> kernel;
+  /// Compare each replay with the first run.
+  bool is_checked = false;
+  double seconds = 0;
+  /// The most that it added to memory, where the engine does not see allocations.
+  std::optional<std::int64_t> rise_bytes;
+};
+
+/// The runtime's front door: told what the program does, it keeps the program inside the budget.
+/// Values outlive the step that made them for as long as they are saved. Not thread-safe. Any call
+/// that can allocate may throw OverBudget, and leaves the engine sound when it does.
+class Engine {
+ public:
+  Engine(Device& device, std::unique_ptr<TransferBackend> transfer, EngineOptions options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  /// In the first step, `unknown_bytes` stay free for tensors that it will turn out to read.
+  void begin_step(std::int64_t unknown_bytes);
+  /// Sizes given before the first op let the right plan be chosen at once.
+  void announce_input(std::int64_t bytes);
+  void end_step(bool is_complete, const Navigator::CompleteTimes& complete_times);
+  [[nodiscard]] bool is_in_step() const { return recorder_.is_recording(); }
+  [[nodiscard]] bool is_following_plan() const { return follower_.is_following(); }
+  [[nodiscard]] planner::OpId op_count() const { return recorder_.op_count(); }
+
+  /// Only in a step. Every begin_op that returns must be followed by end_op.
+  void begin_op(OpCall& call);
+  void end_op(const OpCall& call, OpResult result);
+  /// For a write outside a step: keeps what saved values rest on.
+  void before_write(Value& value);
+  /// The program is about to hand the storage to code that may write it unseen.
+  void before_export(Value& value);
+
+  /// The value, which the program holds, is never recomputed, and is placed as told.
+  void restrict(Value& value, planner::Placement placement);
+
+  Save& save(Value& value);
+  void release(Save& save);
+  /// Gives the saved value to the program, which must take a reference before the next call.
+  Value& unpack(Save& save, std::int64_t saved_tick);
+  [[nodiscard]] std::int64_t tick() const { return tick_; }
+  [[nodiscard]] std::int64_t save_count() const { return save_count_; }
+
+  void before_allocation(std::int64_t bytes);
+  /// Memory that was in use all along has only now been counted.
+  void note_late_bytes(std::int64_t bytes);
+  /// After the device has really run out. Returns whether anything was freed.
+  bool shed(std::int64_t bytes);
+
+  /// Of the open step so far, or else of the last one. Leaves stall_seconds to the caller.
+  [[nodiscard]] Stats stats();
+  [[nodiscard]] Residency& residency() { return residency_; }
+  [[nodiscard]] BudgetKeeper& keeper() { return keeper_; }
+  [[nodiscard]] const PlanCache& plan_cache() const { return navigator_.cache(); }
+
+ private:
+  void look(bool at_all);
+  void take_back(Value& value);
+  void trim(Value& value);
+  void meet(Value& value);
+  void follow_plan(std::uint64_t hash);
+  /// Returns whether the bytes fit.
+  bool make_room(std::int64_t bytes);
+  void require_room(std::int64_t bytes);
+  void reserve(std::int64_t bytes);
+  void guard_reads(OpCall& call);
+  Value& overwrite(Value& value);
+  void add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_bytes);
+  void finish_op(double seconds, std::int64_t rise_bytes);
+  [[nodiscard]] std::int64_t background_bytes();
+
+  Device& device_;
+  EngineOptions options_;
+  Residency residency_;
+  Recorder recorder_;
+  WriteGuard guard_;
+  OnlinePolicy policy_;
+  BudgetKeeper keeper_;
+  Follower follower_;
+  Navigator navigator_;
+
+  std::int64_t tick_ = 0;
+  std::int64_t save_count_ = 0;
+  std::int64_t late_bytes_ = 0;
+  /// Of the last complete step.
+  std::optional<std::int64_t> known_late_bytes_;
+  std::size_t next_small_look_ = 0;
+  /// No known step is like this one, so its values are fingerprinted.
+  bool is_learning_ = false;
+  bool is_op_distrusted_ = false;
+  bool has_evicted_ = false;
+};
+
+}  // namespace ebbtide::runtime

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+namespace ebbtide {
+
+/// Of the last step, except for plans_made.
+struct Stats {
+  /// The most memory in use, counted as the budget counts it.
+  std::int64_t peak_bytes = 0;
+  /// What the step's plan foresaw; 0 for a step that ran without one.
+  std::int64_t predicted_peak_bytes = 0;
+  /// Saved activations that stayed on the device.
+  std::int64_t kept_bytes = 0;
+  std::int64_t recomputed_ops = 0;
+  /// Saved activations that were dropped and made again.
+  std::int64_t recomputed_bytes = 0;
+  /// Copied to the host.
+  std::int64_t offloaded_bytes = 0;
+  /// How long compute waited for copies.
+  double stall_seconds = 0;
+  /// Since the runtime was made.
+  std::int64_t plans_made = 0;
+};
+
+}  // namespace ebbtide

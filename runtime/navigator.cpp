@@ -1,0 +1,97 @@
+#include "runtime/navigator.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ebbtide::runtime {
+namespace {
+
+constexpr int kMostPlansPerStep = 2;
+// After this many, a plan that still needs the safety net is kept as it is.
+constexpr std::int32_t kMostFailures = 4;
+
+}  // namespace
+
+void Navigator::begin_step(std::int64_t opening_bytes) {
+  cache_.begin_step();
+  opening_bytes_ = opening_bytes;
+  plans_tried_ = 0;
+  has_intervened_ = has_started_late_ = is_too_late_ = false;
+}
+
+void Navigator::leave_plan() {
+  follower_.stop();
+  chosen_ = nullptr;
+}
+
+void Navigator::before_op(planner::OpId op, std::uint64_t hash) {
+  cache_.match_op(op, hash);
+  if (chosen_ != nullptr && !cache_.suits(*chosen_)) {
+    leave_plan();
+    choose_plan(op);
+  }
+  follower_.advance(op);
+}
+
+void Navigator::note_outputs(planner::OpId op, const OpSignature& signature) {
+  cache_.match_outputs(op, signature);
+}
+
+void Navigator::choose_plan(planner::OpId op_count) {
+  if (chosen_ != nullptr && follower_.has_acted() && cache_.suits(*chosen_)) return;
+  KnownStep* best = cache_.best_match();
+  if (best == chosen_) return;
+  leave_plan();
+  if (best == nullptr || is_too_late_) return;
+  if (!source_.is_up_to_date(*best, opening_bytes_)) {
+    if (++plans_tried_ > kMostPlansPerStep) return;
+    // A shape that is one of many may never come again.
+    const bool is_one_of_many = !best->planned_opening_bytes && cache_.has_planned_alike();
+    source_.plan(*best, opening_bytes_,
+                 is_one_of_many ? planner::Effort::kQuick : planner::Effort::kFull);
+  }
+  if (best->plan) {
+    is_too_late_ = !Follower::can_start(*best->plan, op_count);
+    if (is_too_late_) return;
+    const auto& actions = best->plan->actions;
+    has_started_late_ =
+        has_intervened_ || (!actions.empty() && actions.front().before_op < op_count);
+    follower_.start(*best->plan, best->recording.graph.value_count());
+  }
+  chosen_ = best;
+}
+
+std::int64_t Navigator::predicted_peak_bytes() const {
+  if (!follower_.is_following()) return 0;
+  return chosen_->plan->peak_bytes + opening_bytes_ - chosen_->recording.opening_bytes;
+}
+
+void Navigator::end_step(Recording recording, bool is_complete, bool has_evicted,
+                         const CompleteTimes& complete_times) {
+  const bool has_failed = follower_.is_following() && has_intervened_ && !has_started_late_;
+  leave_plan();
+  if (!is_complete) return;
+
+  cache_.match_end(static_cast<planner::OpId>(recording.signatures.size()));
+  KnownStep* known = cache_.best_match();
+  if (known == nullptr) {
+    complete_times(recording.graph);
+    cache_.add(std::move(recording), nullptr).is_ample = !has_evicted;
+    return;
+  }
+  const bool is_same_size =
+      std::ranges::equal(recording.signatures, known->recording.signatures, {},
+                         &OpSignature::output_bytes, &OpSignature::output_bytes);
+  if (!has_failed || !is_same_size || known->failures >= kMostFailures) {
+    cache_.mark_used(*known);
+    return;
+  }
+  // The step holds its tensors for longer, or takes more workspace, than it did when recorded.
+  for (planner::OpId op = 0; op < std::ssize(recording.signatures); ++op) {
+    recording.graph.ops[op].seconds = known->recording.graph.ops[op].seconds;
+  }
+  const std::int32_t failures = known->failures + 1;
+  cache_.add(std::move(recording), known).failures = failures;
+}
+
+}  // namespace ebbtide::runtime

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "runtime/follower.h"
+#include "runtime/plan_cache.h"
+#include "runtime/plan_source.h"
+
+namespace ebbtide::runtime {
+
+/// Picks the plan that the open step follows, leaves it when the step goes another way, and
+/// decides what is remembered of the step.
+class Navigator {
+ public:
+  /// Fills in op times that were not known when the ops were recorded.
+  using CompleteTimes = std::function<void(planner::Graph&)>;
+
+  Navigator(Follower& follower, PlanSource source)
+      : follower_(follower), source_(std::move(source)) {}
+
+  void begin_step(std::int64_t opening_bytes);
+  /// Runs the plan's actions for this op, if the op is the one that the plan expects.
+  void before_op(planner::OpId op, std::uint64_t hash);
+  void note_outputs(planner::OpId op, const OpSignature& signature);
+  /// Takes up the plan that suits the first `op_count` ops best, making it if need be.
+  void choose_plan(planner::OpId op_count);
+  /// The online policy had to act.
+  void note_intervention() { has_intervened_ = true; }
+  void leave_plan();
+  /// A step that is not `is_complete` teaches nothing.
+  void end_step(Recording recording, bool is_complete, bool has_evicted,
+                const CompleteTimes& complete_times);
+
+  [[nodiscard]] const PlanCache& cache() const { return cache_; }
+  [[nodiscard]] std::int64_t plans_made() const { return source_.plans_made(); }
+  /// 0 without a plan.
+  [[nodiscard]] std::int64_t predicted_peak_bytes() const;
+
+ private:
+  Follower& follower_;
+  PlanSource source_;
+  PlanCache cache_;
+  /// It may have no plan: then none fits, and the online policy runs the step.
+  KnownStep* chosen_ = nullptr;
+  std::int64_t opening_bytes_ = 0;
+  int plans_tried_ = 0;
+  bool has_intervened_ = false;
+  bool has_started_late_ = false;
+  bool is_too_late_ = false;
+};
+
+}  // namespace ebbtide::runtime
