@@ -1,0 +1,19 @@
+"""The reference workloads that tests, examples and benchmarks share."""
+
+from workloads.base import Size, Workload
+from workloads.bert import Bert, BertSdpa
+from workloads.biggan import BigGan
+from workloads.marian import Marian
+from workloads.per_sample import PerSampleLoop
+from workloads.randla import RandLa
+
+WORKLOADS: dict[str, type[Workload]] = {
+    "randla": RandLa,
+    "bert": Bert,
+    "bert-sdpa": BertSdpa,
+    "biggan": BigGan,
+    "marian": Marian,
+    "per-sample": PerSampleLoop,
+}
+
+__all__ = ["WORKLOADS", "Size", "Workload"]

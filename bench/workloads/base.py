@@ -1,0 +1,77 @@
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+Size = Literal["small", "full"]
+Batch = tuple[Any, ...]
+
+
+class Blocks(nn.Module):
+    """A model whose blocks can be checkpointed by hand, as the yardstick for Ebbtide."""
+
+    checkpoints_blocks = False
+
+    def run_block(self, block: Callable[..., Tensor], *inputs: Any) -> Tensor:
+        if self.checkpoints_blocks:
+            output: Tensor = checkpoint(block, *inputs, use_reentrant=False)
+            return output
+        return block(*inputs)
+
+
+class Workload(ABC):
+    """A model with its optimizers, its synthetic data and its training step.
+
+    Attributes:
+        model: Holds every weight. Wrapping it covers the step only if `is_one_call` is true;
+            otherwise the step needs a `Runtime`.
+    """
+
+    is_one_call = True
+    model: nn.Module
+    optimizers: list[torch.optim.Optimizer]
+
+    def __init__(
+        self, size: Size = "small", batch_size: int | None = None, device: str = "cpu"
+    ) -> None:
+        self.size = size
+        self.batch_size = batch_size or self.default_batch_size()
+        self.device = torch.device(device)
+        self.model = self.build().to(device)
+        self.optimizers = self.make_optimizers()
+
+    @abstractmethod
+    def default_batch_size(self) -> int: ...
+
+    @abstractmethod
+    def build(self) -> nn.Module: ...
+
+    @abstractmethod
+    def draw(self, random: torch.Generator) -> Batch:
+        """A batch on the CPU, as a flat tuple of tensors."""
+
+    @abstractmethod
+    def loss(self, batch: Batch) -> Tensor: ...
+
+    def make_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [torch.optim.Adam(self.model.parameters(), lr=1e-3)]
+
+    def make_batch(self, seed: int) -> Batch:
+        """Leaves the default generators alone."""
+        return tuple(t.to(self.device) for t in self.draw(torch.Generator().manual_seed(seed)))
+
+    def train_step(self, batch: Batch) -> Tensor:
+        """Returns the loss, and leaves the step's gradients in place."""
+        self.optimizers[0].zero_grad()
+        loss = self.loss(batch)
+        loss.backward()
+        self.optimizers[0].step()
+        return loss.detach()
+
+    def checkpoint_blocks(self) -> None:
+        for module in self.model.modules():
+            if isinstance(module, Blocks):
+                module.checkpoints_blocks = True

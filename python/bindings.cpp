@@ -1,0 +1,112 @@
+#include <ebbtide/mark.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "torch_ext/host_language.h"
+#include "torch_ext/runtime_core.h"
+
+namespace ebbtide::torch_ext {
+namespace {
+
+namespace py = pybind11;
+using Tensors = std::vector<at::Tensor>;
+using PythonAmount = std::optional<std::variant<double, std::string>>;
+
+Amount to_amount(const PythonAmount& amount) {
+  return amount ? std::visit([](const auto& given) { return Amount(given); }, *amount) : Amount();
+}
+
+/// Torch passes a Python exception on unchanged, from any op and from backward's threads.
+[[noreturn]] void raise_budget_error(const BudgetError& error) {
+  const py::gil_scoped_acquire gil;
+  const py::object type = py::module_::import("ebbtide._errors").attr("BudgetError");
+  py::set_error(type, type(error.msg(), error.minimum_bytes));
+  throw py::error_already_set();
+}
+
+void run_without_gil(const std::function<void()>& wait) {
+  std::optional<py::gil_scoped_release> released;
+  if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
+  wait();
+}
+
+/// A C++ scope that Python ends at a time of its choosing.
+template <typename Guard>
+struct Open {
+  std::unique_ptr<Guard> guard;
+};
+
+void bind_stats(py::module_& module) {
+  py::class_<Stats>(module, "Stats")
+      .def_readonly("peak_bytes", &Stats::peak_bytes)
+      .def_readonly("predicted_peak_bytes", &Stats::predicted_peak_bytes)
+      .def_readonly("kept_bytes", &Stats::kept_bytes)
+      .def_readonly("recomputed_ops", &Stats::recomputed_ops)
+      .def_readonly("recomputed_bytes", &Stats::recomputed_bytes)
+      .def_readonly("offloaded_bytes", &Stats::offloaded_bytes)
+      .def_readonly("stall_seconds", &Stats::stall_seconds)
+      .def_readonly("plans_made", &Stats::plans_made);
+}
+
+void bind_runtime(py::module_& module) {
+  // Turns torch's C++ warnings and errors into Python's.
+  using torch::wrap_pybind_function;
+  py::class_<RuntimeCore, std::shared_ptr<RuntimeCore>>(module, "RuntimeCore")
+      .def(py::init([](const PythonAmount& budget, const PythonAmount& host_budget,
+                       const PythonAmount& link_bandwidth, bool recompute) {
+        return std::make_shared<RuntimeCore>(Options{to_amount(budget), to_amount(host_budget),
+                                                     to_amount(link_bandwidth), recompute});
+      }))
+      .def("stats", wrap_pybind_function([](RuntimeCore& core) { return core.stats(); }))
+      .def("close", wrap_pybind_function([](RuntimeCore& core) { core.close(); }))
+      .def("begin_update", wrap_pybind_function([](RuntimeCore& core, const Tensors& parameters) {
+             return core.begin_update(parameters);
+           }))
+      .def("end_update", wrap_pybind_function([](RuntimeCore& core, const Tensors& state) {
+             core.end_update(state);
+           }));
+
+  py::class_<Open<Scope>>(module, "Scope")
+      .def(py::init([](std::shared_ptr<RuntimeCore> core, Tensors weights, Tensors inputs,
+                       std::vector<std::pair<at::Tensor, at::Tensor>> state, bool is_explicit) {
+        return Open<Scope>{std::make_unique<Scope>(
+            std::move(core), StepTensors{std::move(weights), std::move(inputs), std::move(state)},
+            is_explicit)};
+      }))
+      .def("close", [](Open<Scope>& scope, bool has_failed) {
+        if (scope.guard && has_failed) scope.guard->fail();
+        scope.guard.reset();
+      });
+}
+
+void bind_marks(py::module_& module) {
+  py::enum_<Mark>(module, "Mark")
+      .value("none", Mark::kNone)
+      .value("never_recompute", Mark::kNeverRecompute)
+      .value("offload", Mark::kOffload)
+      .value("keep", Mark::kKeep);
+  py::class_<Open<MarkScope>>(module, "MarkScope")
+      .def(py::init([](Mark mark) { return Open<MarkScope>{std::make_unique<MarkScope>(mark)}; }))
+      .def("close", [](Open<MarkScope>& scope) { scope.guard.reset(); });
+  module.def("mark", &mark);
+}
+
+}  // namespace
+}  // namespace ebbtide::torch_ext
+
+PYBIND11_MODULE(_native, module) {
+  using namespace ebbtide::torch_ext;  // NOLINT(google-build-using-namespace)
+  host_language() = {.throw_budget_error = &raise_budget_error,
+                     .run_blocking = &run_without_gil,
+                     .reports_optimizers = true};
+  bind_stats(module);
+  bind_runtime(module);
+  bind_marks(module);
+}

@@ -1,0 +1,118 @@
+import dataclasses
+import functools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from ebbtide import _native
+from ebbtide._optimizers import OptimizerWatch
+
+Amount = int | float | str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Stats:
+    """Of the last step, except for `plans_made`.
+
+    Attributes:
+        peak_bytes: The most memory in use, counted as the budget counts it.
+        predicted_peak_bytes: What the step's plan foresaw; 0 for a step that ran without one.
+        kept_bytes: Saved activations that stayed on the device.
+        recomputed_ops: How many times an op was run again.
+        recomputed_bytes: Saved activations that were dropped and made again.
+        offloaded_bytes: Copied to the host.
+        stall_seconds: How long compute waited for copies.
+        plans_made: Since the runtime was made.
+    """
+
+    peak_bytes: int
+    predicted_peak_bytes: int
+    kept_bytes: int
+    recomputed_ops: int
+    recomputed_bytes: int
+    offloaded_bytes: int
+    stall_seconds: float
+    plans_made: int
+
+
+def _checked(option: str, amount: object) -> float | str | None:
+    if amount is None or isinstance(amount, str):
+        return amount
+    if isinstance(amount, numbers.Real) and not isinstance(amount, bool):
+        return float(max(min(amount, 2**63), -1))  # type: ignore[call-overload]
+    raise TypeError(f'ebbtide: {option}: expected bytes or text such as "7GiB", not {amount!r}')
+
+
+class Runtime:
+    """One budget over several models, or several backward passes, in one step.
+
+    Args:
+        budget: The most tensor memory on the device at any moment of a step: bytes, "7GiB",
+            "7.5 GB", or "90%" of the device. Default: what the device has free, less a margin.
+        host_budget: The most host memory for offload; 0 turns offload off. Default: half of the
+            available RAM on a GPU, 0 on the CPU.
+        link_bandwidth: Bytes a second each way, also as "12GB/s". On a GPU it replaces the
+            measured rate; on the CPU it paces the copy threads.
+        recompute: False turns recomputation off.
+
+    Raises:
+        ValueError, TypeError: An option is malformed. The message names it.
+    """
+
+    def __init__(
+        self,
+        budget: Amount = None,
+        *,
+        host_budget: Amount = None,
+        link_bandwidth: Amount = None,
+        recompute: bool = True,
+    ) -> None:
+        if not isinstance(recompute, bool):
+            raise TypeError(f"ebbtide: recompute: expected True or False, not {recompute!r}")
+        self._core = _native.RuntimeCore(
+            _checked("budget", budget),
+            _checked("host_budget", host_budget),
+            _checked("link_bandwidth", link_bandwidth),
+            recompute,
+        )
+        self._make_alike = functools.partial(
+            Runtime,
+            budget,
+            host_budget=host_budget,
+            link_bandwidth=link_bandwidth,
+            recompute=recompute,
+        )
+        self._optimizers = OptimizerWatch(self._core)
+
+    def step(self) -> AbstractContextManager[None]:
+        """What this thread does in the block is one step.
+
+        The step goes on after the block until the graph made in it has been used or dropped.
+        """
+        return self._scope((), (), is_explicit=True)
+
+    def stats(self) -> Stats:
+        """What the last step did."""
+        native = self._core.stats()
+        return Stats(**{f.name: getattr(native, f.name) for f in dataclasses.fields(Stats)})
+
+    def __reduce__(self) -> tuple[Callable[[], "Runtime"], tuple[Any, ...]]:
+        """A copy has the same options, and learns afresh."""
+        return self._make_alike, ()
+
+    @contextmanager
+    def _scope(
+        self, weights: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], *, is_explicit: bool
+    ) -> Iterator[None]:
+        has_failed = True
+        scope = _native.Scope(
+            self._core, weights, inputs, self._optimizers.before_forward(), is_explicit
+        )
+        try:
+            yield
+            has_failed = False
+        finally:
+            scope.close(has_failed)

@@ -1,0 +1,94 @@
+from typing import Literal, TypeVar, get_args
+
+from torch import nn
+
+from ebbtide import _native
+from ebbtide._forward import Forward
+from ebbtide._runtime import Amount, Runtime, Stats
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+TargetT = TypeVar("TargetT")
+Mark = Literal["keep", "offload", "never_recompute"]
+
+
+def _require_module(function: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"ebbtide.{function}: expected a torch.nn.Module, not {type(model).__name__}"
+        )
+
+
+def wrap(
+    model: ModuleT,
+    budget: Amount = None,
+    *,
+    host_budget: Amount = None,
+    link_bandwidth: Amount = None,
+    recompute: bool = True,
+) -> ModuleT:
+    """Puts the model under a memory budget, and returns the same object.
+
+    A step opens when its forward is entered with gradients on, and covers the loss and backward.
+    The options are those of `Runtime`. Wrapping again replaces them.
+    """
+    _require_module("wrap", model)
+    runtime = Runtime(
+        budget, host_budget=host_budget, link_bandwidth=link_bandwidth, recompute=recompute
+    )
+    unwrap(model)
+    Forward.install(model).runtime = runtime
+    return model
+
+
+def unwrap(model: ModuleT) -> ModuleT:
+    """Undoes `wrap`, if it was done, and returns the model. Existing graphs stay usable."""
+    _require_module("unwrap", model)
+    forward = Forward.find(model)
+    if forward is not None and forward.runtime is not None:
+        forward.runtime._core.close()
+        forward.runtime = None
+        forward.remove_if_idle()
+    return model
+
+
+def stats(model: nn.Module) -> Stats:
+    """What the wrapped model's last step did."""
+    _require_module("stats", model)
+    forward = Forward.find(model)
+    if forward is None or forward.runtime is None:
+        raise ValueError("ebbtide.stats: this module is not wrapped; pass what wrap() was given")
+    return forward.runtime.stats()
+
+
+def mark(target: TargetT, how: Mark | None) -> TargetT:
+    """Overrides the planner for a module or an op, and returns it. No marked op is ever replayed.
+
+    Args:
+        target: A module, an op such as `torch.ops.aten.addmm`, or an op's name, "aten::addmm".
+            An op is marked in all its overloads, for the whole process.
+        how: "keep" leaves what it saves for backward on the device. "offload" sends that to the
+            host, as far as `host_budget` allows. "never_recompute" leaves the choice between
+            those two to the planner. None removes the mark.
+    """
+    if how is not None and how not in get_args(Mark):
+        raise ValueError(f"ebbtide.mark: how must be one of {get_args(Mark)} or None, not {how!r}")
+    if isinstance(target, nn.Module):
+        forward = Forward.install(target)
+        forward.mark = how
+        forward.remove_if_idle()
+    else:
+        _native.mark(_op_name(target), getattr(_native.Mark, how or "none"))
+    return target
+
+
+def _op_name(op: object) -> str:
+    if isinstance(op, str):
+        return op
+    # An overload, a packet of overloads, or the result of torch.library.custom_op.
+    packet = getattr(op, "overloadpacket", op)
+    name = getattr(packet, "_qualified_op_name", None) or getattr(op, "_qualname", None)
+    if not isinstance(name, str):
+        raise TypeError(
+            f"ebbtide.mark: expected a module or an op such as torch.ops.aten.addmm, not {op!r}"
+        )
+    return name

@@ -1,0 +1,82 @@
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <unordered_map>
+
+#include "runtime/cpu_transfer.h"
+#include "runtime/host_memory.h"
+#include "runtime/stopwatch.h"
+#include "torch_ext/cpu_ledger.h"
+#include "torch_ext/managed_device.h"
+#include "torch_ext/storage_buffer.h"
+
+namespace ebbtide::torch_ext {
+namespace {
+
+class CpuDevice final : public ManagedDevice {
+ public:
+  CpuDevice() : ManagedDevice(c10::kCPU) {}
+
+  std::int64_t total_bytes() override { return runtime::read_host_memory().total_bytes; }
+  std::int64_t default_budget_bytes() override {
+    return runtime::read_host_memory().available_bytes / 10 * 9;
+  }
+
+  std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
+                                                          const runtime::Warn& /*warn*/) override {
+    return runtime::make_cpu_transfer(settings.link_bytes_per_second);
+  }
+
+  void begin_step(runtime::TransferBackend* /*transfer*/) override {
+    account_ = std::make_shared<Account>();
+    foreign_.clear();
+  }
+
+  [[nodiscard]] std::shared_ptr<Account> account() const override { return account_; }
+  std::int64_t used_bytes() override { return account_->bytes; }
+
+  std::int64_t charge(const c10::Storage& storage) override {
+    const auto bytes = static_cast<std::int64_t>(storage.nbytes());
+    if (bytes == 0 || foreign_.contains(storage.unsafeGetStorageImpl())) return 0;
+    if (const auto added_bytes = book(storage, account_)) return *added_bytes;
+    foreign_.emplace(storage.unsafeGetStorageImpl(), Foreign{storage.getWeakStorageImpl(), bytes});
+    account_->bytes += bytes;
+    return bytes;
+  }
+
+  void recount() override {
+    std::erase_if(foreign_, [&](const auto& entry) {
+      const bool is_gone = entry.second.storage.expired();
+      if (is_gone) account_->bytes -= entry.second.bytes;
+      return is_gone;
+    });
+  }
+
+  std::uint64_t fingerprint(runtime::Buffer& buffer) override {
+    const c10::Storage storage = storage_of(buffer);
+    return storage ? XXH3_64bits(storage.data(), storage.nbytes()) : 0;
+  }
+
+  OpExpectation expect_op(const OpSite& /*site*/) override { return {}; }
+  void start_op(planner::OpId /*op*/) override { running_ = {}; }
+  OpMeasurement finish_op() override { return {.seconds = running_.seconds()}; }
+
+ private:
+  /// Memory from NumPy, a mapped file or another process.
+  struct Foreign {
+    WeakStorage storage;
+    std::int64_t bytes;
+  };
+
+  std::shared_ptr<Account> account_ = std::make_shared<Account>();
+  std::unordered_map<const void*, Foreign> foreign_;
+  runtime::Stopwatch running_;
+};
+
+}  // namespace
+
+std::unique_ptr<ManagedDevice> make_cpu_device() {
+  return std::make_unique<CpuDevice>();
+}
+
+}  // namespace ebbtide::torch_ext

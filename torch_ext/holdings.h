@@ -1,0 +1,64 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <unordered_map>
+#include <vector>
+
+#include "torch_ext/managed_device.h"
+#include "torch_ext/storage_buffer.h"
+
+namespace ebbtide::torch_ext {
+
+/// What the front end knows a step to use, before the step runs.
+struct StepTensors {
+  /// Parameters and buffers.
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> inputs;
+  /// Pairs of a parameter and one tensor of its optimizer state. Other models' may be among them.
+  std::vector<std::pair<at::Tensor, at::Tensor>> optimizer_state;
+};
+
+/// The memory that no eviction can free: weights, their gradients and their optimizer state.
+/// It is charged to the budget, and remembered from step to step. It keeps nothing alive.
+class Holdings {
+ public:
+  struct Totals {
+    std::int64_t weight_bytes = 0;
+    /// Once backward has made them all.
+    std::int64_t gradient_bytes = 0;
+    std::int64_t optimizer_bytes = 0;
+  };
+
+  explicit Holdings(ManagedDevice& device) : device_(device) {}
+
+  /// Charges what earlier steps found and is still alive. Call after ManagedDevice::begin_step.
+  void begin_step(const StepTensors& tensors);
+  /// Charges a weight with its gradient and state, and returns the bytes that this added.
+  std::int64_t add_weight(const at::Tensor& weight);
+  void add_state(const WeakStorage& state) {
+    state_.try_emplace(state._unsafe_get_target(), state);
+  }
+
+  [[nodiscard]] bool is_weight(const void* identity) const { return weights_.contains(identity); }
+  [[nodiscard]] Totals totals() const;
+  [[nodiscard]] bool manages(const at::Tensor& tensor) const;
+
+ private:
+  struct Weight {
+    WeakStorage storage;
+    bool is_trained;
+    bool is_used;
+  };
+
+  std::int64_t charge_state_of(const void* weight);
+
+  ManagedDevice& device_;
+  std::unordered_map<const void*, Weight> weights_;
+  std::unordered_map<const void*, WeakStorage> state_;
+  /// By parameter; charged if and when the step turns out to use that parameter.
+  std::unordered_multimap<const void*, WeakStorage> offered_state_;
+};
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,28 @@
+// What the library needs from the language that embeds it. Python's bindings fill this in.
+#pragma once
+
+#include <ebbtide/budget_error.h>
+
+#include <functional>
+
+namespace ebbtide::torch_ext {
+
+struct HostLanguage {
+  /// Must throw, as the error's counterpart in that language.
+  void (*throw_budget_error)(const BudgetError&) = [](const BudgetError& error) { throw error; };
+  /// Runs a wait for another thread, which may itself be waiting for the interpreter's lock.
+  void (*run_blocking)(const std::function<void()>&) = [](const std::function<void()>& wait) {
+    wait();
+  };
+  /// It says when an optimizer steps, and what its state is.
+  bool reports_optimizers = false;
+};
+
+HostLanguage& host_language();
+
+template <typename Mutex>
+void lock_without_deadlock(Mutex& mutex) {
+  if (!mutex.try_lock()) host_language().run_blocking([&] { mutex.lock(); });
+}
+
+}  // namespace ebbtide::torch_ext

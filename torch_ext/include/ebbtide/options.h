@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+namespace ebbtide {
+
+/// A number of bytes, or text such as "7GiB", "7.5 GB" or "90%". Empty means the default.
+class Amount {
+ public:
+  Amount() = default;
+  // NOLINTBEGIN(google-explicit-constructor): options are written as plain numbers and strings.
+  template <typename Number>
+  requires(std::is_arithmetic_v<Number> && !std::is_same_v<Number, bool>) Amount(Number bytes)
+      : value_(static_cast<double>(bytes)) {}
+  Amount(std::string text) : value_(std::move(text)) {}
+  Amount(const char* text) : value_(std::string(text)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  [[nodiscard]] const std::variant<std::monostate, double, std::string>& value() const {
+    return value_;
+  }
+
+ private:
+  std::variant<std::monostate, double, std::string> value_;
+};
+
+struct Options {
+  /// The most tensor memory on the device at any moment of a step. A percentage is of the
+  /// device's total. Default: what the device has free, less a margin.
+  Amount budget{};
+  /// The most host memory for offload; 0 turns offload off. A percentage is of the host's total.
+  /// Default: half of the available RAM on a GPU, 0 on the CPU.
+  Amount host_budget{};
+  /// Bytes a second each way, also as "12GB/s". On a GPU it replaces the measured rate; on the CPU
+  /// it paces the copy threads.
+  Amount link_bandwidth{};
+  bool recompute = true;
+};
+
+}  // namespace ebbtide

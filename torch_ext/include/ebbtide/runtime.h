@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ebbtide/options.h>
+#include <ebbtide/stats.h>
+
+#include <memory>
+
+namespace torch::nn {
+class Module;
+}  // namespace torch::nn
+
+namespace ebbtide {
+
+namespace torch_ext {
+class RuntimeCore;
+class Scope;
+}  // namespace torch_ext
+
+/// One budget over several models or several backward passes. Copies share one runtime.
+class Runtime {
+ public:
+  /// Until it is destroyed, and then until the graph made under it has been used or dropped, this
+  /// thread's work is one step. It must be destroyed on the thread that made it.
+  class [[nodiscard]] Step {
+   public:
+    Step(const Step&) = delete;
+    Step& operator=(const Step&) = delete;
+    ~Step();
+
+   private:
+    friend class Runtime;
+    template <typename>
+    friend class Wrapped;
+    /// With a module, this is a call into it: a step only if gradients are on.
+    Step(const Runtime& runtime, const torch::nn::Module* module);
+
+    std::unique_ptr<torch_ext::Scope> scope_;
+    int exceptions_at_entry_;
+  };
+
+  /// Throws std::invalid_argument, naming the option, if one is malformed.
+  explicit Runtime(const Options& options = {});
+
+  Step step() const { return {*this, nullptr}; }
+  [[nodiscard]] Stats stats() const;
+
+ private:
+  template <typename>
+  friend class Wrapped;
+  void close() const;
+
+  std::shared_ptr<torch_ext::RuntimeCore> core_;
+};
+
+}  // namespace ebbtide

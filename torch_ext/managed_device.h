@@ -1,0 +1,114 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "planner/graph.h"
+#include "runtime/device.h"
+#include "runtime/transfer.h"
+#include "torch_ext/settings.h"
+
+namespace c10 {
+class OperatorHandle;
+}  // namespace c10
+
+namespace ebbtide::torch_ext {
+
+struct Account;
+struct OpTraits;
+
+/// An op of the program, as the device sees it.
+struct OpSite {
+  const c10::OperatorHandle& op;
+  const OpTraits& traits;
+  c10::ArrayRef<c10::IValue> arguments;
+  /// A plan has made room for it, and has its time already.
+  bool is_planned;
+};
+
+/// The room to make ahead of an op; none where the engine sees every allocation.
+struct OpExpectation {
+  std::int64_t likely_bytes = 0;
+  std::int64_t certain_bytes = 0;
+};
+
+struct OpMeasurement {
+  /// An estimate where the true time comes later.
+  double seconds = 0;
+  /// Both empty where the engine sees every allocation.
+  std::optional<std::int64_t> rise_bytes;
+  std::optional<std::int64_t> peak_bytes;
+};
+
+/// The device under a budget: the CPU, or an accelerator.
+class ManagedDevice : public runtime::Device {
+ public:
+  /// Frees about this much after the device has really run out; false if nothing can go.
+  using Relieve = std::function<bool(std::int64_t bytes)>;
+
+  explicit ManagedDevice(c10::Device device) : device_(device) {}
+
+  [[nodiscard]] c10::Device torch_device() const { return device_; }
+  void set_relieve(Relieve relieve) { relieve_ = std::move(relieve); }
+
+  virtual std::int64_t total_bytes() = 0;
+  virtual std::int64_t default_budget_bytes() = 0;
+  /// Null, after a warning, if this device cannot offload.
+  virtual std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
+                                                                  const runtime::Warn& warn) = 0;
+
+  /// Starts counting afresh, and takes the current stream as the step's own.
+  virtual void begin_step(runtime::TransferBackend* transfer) = 0;
+  /// Counts a storage that the step did not allocate. Returns the bytes that this added.
+  virtual std::int64_t charge(const c10::Storage& storage) = 0;
+
+  /// Where the CPU allocator books what it allocates for the step; null on an accelerator.
+  [[nodiscard]] virtual std::shared_ptr<Account> account() const { return nullptr; }
+
+  /// The step's own stream, on which all replays run; nothing for a device without streams.
+  [[nodiscard]] virtual std::optional<c10::Stream> home_stream() const { return std::nullopt; }
+  [[nodiscard]] virtual bool is_on_home_stream() const { return true; }
+  /// Makes a storage that was just rebuilt safe to use on the current stream.
+  virtual void hand_over(const c10::Storage& /*storage*/) {}
+
+  /// Once before each op.
+  virtual OpExpectation expect_op(const OpSite& site) = 0;
+  /// Again for each attempt at the op.
+  virtual void start_op(planner::OpId op) = 0;
+  virtual OpMeasurement finish_op() = 0;
+  virtual void complete_times(planner::Graph& /*graph*/) {}
+  /// The most in use between two calls, as far as the engine has not seen it.
+  virtual std::int64_t take_unseen_peak_bytes() { return 0; }
+
+  std::unique_ptr<runtime::Buffer> allocate(std::int64_t bytes) final;
+  std::unique_ptr<runtime::Buffer> clone(runtime::Buffer& source) final;
+
+  /// Runs `work`, and again after evicting for as long as the device is really out of memory.
+  template <typename Work>
+  auto with_retries(const Work& work) {
+    for (int attempt = 0;; ++attempt) {
+      try {
+        return work();
+      } catch (const c10::OutOfMemoryError&) {
+        if (!relieve_for(attempt)) throw;
+      }
+    }
+  }
+
+ private:
+  bool relieve_for(int attempt);
+
+  c10::Device device_;
+  Relieve relieve_;
+};
+
+std::unique_ptr<ManagedDevice> make_cpu_device();
+std::unique_ptr<ManagedDevice> make_accelerator_device(c10::Device device);
+
+}  // namespace ebbtide::torch_ext

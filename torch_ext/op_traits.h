@@ -1,0 +1,87 @@
+// What Ebbtide knows about each op beyond its schema.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+#include <string>
+
+namespace ebbtide::torch_ext {
+
+struct OpTraits {
+  enum class Role : std::uint8_t {
+    kCompute,
+    /// Makes no storage and writes none: views, item().
+    kInert,
+    /// Changes a tensor's shape in place, and with it the version counter.
+    kReshapesInPlace,
+    /// Precedes every export to NumPy.
+    kDetach,
+    /// Precedes every `tensor.data = other`.
+    kRebind,
+  };
+  enum class Repeatability : std::uint8_t {
+    kAlways,
+    /// It uses atomics, or writes one place from several threads, unless determinism is on.
+    kIfDeterministic,
+    /// The same, on accelerators only.
+    kOnCpuOrIfDeterministic,
+    kConvolution,
+    kNever,
+  };
+  using Positions = c10::SmallVector<std::uint8_t, 2>;
+
+  std::string name;
+  std::uint64_t hash = 0;
+  Role role = Role::kCompute;
+  Repeatability repeatability = Repeatability::kNever;
+  /// It has a kernel that is made of other ops.
+  bool is_composite = false;
+  bool is_pointwise = false;
+  /// Its time follows arithmetic, not bytes.
+  bool is_heavy = false;
+  bool is_random = false;
+  /// It overwrites all of its first argument without reading it.
+  bool fills = false;
+  /// Other threads or devices may use its arguments after it returns.
+  bool is_collective = false;
+  Positions written;
+  /// Batch norm's running statistics. In training it writes them, and no result depends on them.
+  Positions statistics;
+  // Positions of arguments; -1 for none.
+  int training = -1;
+  int generator = -1;
+  int dropout_probability = -1;
+  int device = -1;
+};
+
+/// `scratch` is filled and returned for an op whose traits cannot be cached.
+const OpTraits& traits_of(const c10::OperatorHandle& op, OpTraits& scratch);
+
+/// Whether running the op again, under the present flags, would give the same bits.
+bool is_repeatable(const OpTraits& traits, c10::Device device,
+                   c10::ArrayRef<c10::IValue> arguments);
+
+bool draws_random_numbers(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments);
+bool updates_statistics(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments);
+
+/// Calls `visit(tensor, position in the list or -1)` for each tensor in an argument or result.
+template <typename Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    visit(value.toTensor(), -1);
+  } else if (value.isList()) {
+    int position = 0;
+    for (const c10::IValue& element : value.toListRef()) {
+      if (element.isTensor()) {
+        visit(element.toTensor(), position);
+      } else if (!element.isNone()) {
+        return;
+      }
+      ++position;
+    }
+  }
+}
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,77 @@
+// Everything that leans on torch's internals or differs between its releases.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+namespace torch::autograd {
+struct SavedVariableHooks;
+}  // namespace torch::autograd
+
+namespace ebbtide::torch_ext {
+
+/// Above autocast and autograd, and unused by torch itself.
+inline constexpr c10::DispatchKey kCaptureKey = c10::DispatchKey::DeferredInit;
+
+inline void set_capturing(bool on) {
+  c10::impl::tls_set_dispatch_key_included(kCaptureKey, on);
+}
+
+/// For a scope, ops reach their backend kernels with nothing of the caller's in between: no
+/// capture, autograd, autocast, inference mode or Python mode.
+class BareDispatch {
+ public:
+  BareDispatch();
+  /// Autocast and the like as they were for an op that is being replayed.
+  explicit BareDispatch(c10::DispatchKeySet excluded);
+  BareDispatch(const BareDispatch&) = delete;
+  BareDispatch& operator=(const BareDispatch&) = delete;
+  ~BareDispatch();
+
+ private:
+  c10::impl::ForceDispatchKeyGuard keys_;
+  c10::AutogradState autograd_state_;
+};
+
+/// Dense, strided and no subclass, with a storage of its own kind. It may be empty.
+bool is_plain(const at::Tensor& tensor);
+/// No mode or transform is active that could change what an op does or returns.
+bool is_plain_dispatch(c10::DispatchKeySet keys);
+/// Dynamo is running ops in order to compile them.
+bool is_compiling();
+
+/// The references that keep a storage alive, not counting a Python object that only it keeps alive.
+std::size_t owner_count(const c10::StorageImpl& storage, std::size_t reference_count);
+
+template <typename EventFlag>
+constexpr EventFlag timing_flag() {
+  if constexpr (requires { EventFlag::TIMING; }) {
+    return EventFlag::TIMING;
+  } else {
+    return EventFlag::BACKEND_DEFAULT;
+  }
+}
+
+/// Some accelerator has been used, so there may be tensors on it.
+bool is_accelerator_in_use();
+
+bool is_in_backward();
+bool backward_keeps_graph();
+/// Numbers threads as autograd does.
+std::uint64_t this_thread_id();
+/// The thread that ran the forward of the node that backward is now running.
+std::optional<std::uint64_t> forward_thread_id();
+/// The tensor is an output of the newest node, so autograd would save a detached alias of it.
+bool is_output_of_newest_node(const at::Tensor& tensor);
+
+/// Offers every saved tensor that the user's own hooks do not take to `make_hooks`, on threads for
+/// which `is_wanted` says so. Call it once.
+void intercept_saved_tensors(bool (*is_wanted)(),
+                             std::unique_ptr<torch::autograd::SavedVariableHooks> (*make_hooks)());
+
+}  // namespace ebbtide::torch_ext
