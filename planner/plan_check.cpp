@@ -97,7 +97,9 @@ class Walk {
       const Value& source = graph_.values[input];
       const OpId last = source.spans.front().last;
       const OpId with_program_until = last == source.overwritten_by ? last - 1 : last;
-      until = std::min(until, std::max(with_program_until, rebuildable_until_[input]));
+      const OpId otherwise_until =
+          source.recomputable ? rebuildable_until_[input] : source.saved_until;
+      until = std::min(until, std::max(with_program_until, otherwise_until));
     }
     rebuildable_until_[id] = until;
   }

@@ -34,17 +34,18 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
       follower_(residency_, policy_, recorder_),
       navigator_(follower_, PlanSource(residency_, options_.limits, options_.warn)) {}
 
-void Engine::begin_step(std::int64_t unknown_bytes) {
+void Engine::begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes) {
   residency_.stats() = {};
   if (TransferBackend* transfer = residency_.transfer()) transfer->reset_stall_seconds();
   guard_.begin_step();
-  // Inputs grow from step to step, too.
-  keeper_.begin_step(
-      ++tick_, known_late_bytes_
-                   ? std::min(2 * *known_late_bytes_, std::max(*known_late_bytes_, unknown_bytes))
-                   : unknown_bytes);
+  if (known_late_bytes_) {
+    // Allows for growth from step to step.
+    const std::int64_t late_bytes = *known_late_bytes_ + forgotten_bytes;
+    unknown_bytes = std::clamp(unknown_bytes, late_bytes, 2 * late_bytes);
+  }
+  keeper_.begin_step(++tick_, unknown_bytes);
   recorder_.begin(device_.used_bytes());
-  navigator_.begin_step(device_.used_bytes());
+  navigator_.begin_step(device_.used_bytes() + forgotten_bytes);
   late_bytes_ = 0;
   is_learning_ = has_evicted_ = false;
 }
@@ -63,8 +64,8 @@ void Engine::end_step(bool is_complete, const Navigator::CompleteTimes& complete
     value->counts_as_kept = false;
   }
   const Stats& counts = residency_.stats();
-  navigator_.end_step(recorder_.finish(weight_bytes), is_complete,
-                      has_evicted_ || counts.recomputed_ops > 0 || counts.offloaded_bytes > 0,
+  const bool has_evicted = has_evicted_ || counts.recomputed_ops > 0 || counts.offloaded_bytes > 0;
+  navigator_.end_step(recorder_.finish(weight_bytes), {is_complete, has_evicted, counts.peak_bytes},
                       complete_times);
   if (is_complete) known_late_bytes_ = late_bytes_;
   keeper_.set_unknown_bytes(0);
@@ -111,7 +112,7 @@ void Engine::take_back(Value& value) {
   Value& current = value.is_held ? guard_.verify_for_good(value) : value;
   residency_.set_with_program(current, false);
   trim(current);
-  if (current.placement == planner::Placement::kHost && current.is_saved() &&
+  if (current.placement == planner::Placement::kHost && current.counts_as_kept &&
       !follower_.is_following() && current.pins == 0 && residency_.copy_out(current)) {
     residency_.drop(current);
   }
@@ -185,10 +186,10 @@ bool Engine::shed(std::int64_t bytes) {
   return true;
 }
 
-void Engine::note_late_bytes(std::int64_t bytes) {
+void Engine::note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes) {
   if (bytes == 0) return;
-  late_bytes_ += bytes;
-  recorder_.note_late_bytes(bytes);
+  late_bytes_ += bytes - remembered_bytes;
+  recorder_.note_late_bytes(bytes, remembered_bytes);
   keeper_.note_late_bytes(bytes);
 }
 
@@ -368,7 +369,7 @@ Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
   policy_.materialize(value);
   meet(value);
   if (is_in_step()) {
-    recorder_.begin_op("unpack", hash, background_bytes());
+    recorder_.begin_op(kUnpackName, hash, background_bytes());
     finish_op(0, 0);
   }
   return value;

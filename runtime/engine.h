@@ -71,7 +71,9 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
 
   /// In the first step, `unknown_bytes` stay free for tensors that it will turn out to read.
-  void begin_step(std::int64_t unknown_bytes);
+  /// `forgotten_bytes` of what the last step was to remember are gone, and will be counted late
+  /// again.
+  void begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes = 0);
   /// Sizes given before the first op let the right plan be chosen at once.
   void announce_input(std::int64_t bytes);
   void end_step(bool is_complete, const Navigator::CompleteTimes& complete_times);
@@ -98,8 +100,9 @@ class Engine {
   [[nodiscard]] std::int64_t save_count() const { return save_count_; }
 
   void before_allocation(std::int64_t bytes);
-  /// Memory that was in use all along has only now been counted.
-  void note_late_bytes(std::int64_t bytes);
+  /// Memory that was in use all along has only now been counted. Later steps will count the
+  /// `remembered_bytes` among it from their start.
+  void note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes = 0);
   /// After the device has really run out. Returns whether anything was freed.
   bool shed(std::int64_t bytes);
 

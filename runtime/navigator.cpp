@@ -7,7 +7,8 @@ namespace ebbtide::runtime {
 namespace {
 
 constexpr int kMostPlansPerStep = 2;
-// After this many, a plan that still needs the safety net is kept as it is.
+constexpr double kLowestExpectedPeak = 0.975;
+// After this many new recordings, a step keeps the plan that it has.
 constexpr std::int32_t kMostFailures = 4;
 
 }  // namespace
@@ -66,27 +67,31 @@ std::int64_t Navigator::predicted_peak_bytes() const {
   return chosen_->plan->peak_bytes + opening_bytes_ - chosen_->recording.opening_bytes;
 }
 
-void Navigator::end_step(Recording recording, bool is_complete, bool has_evicted,
+void Navigator::end_step(Recording recording, const Outcome& outcome,
                          const CompleteTimes& complete_times) {
-  const bool has_failed = follower_.is_following() && has_intervened_ && !has_started_late_;
+  // The step no longer holds what it held when it was recorded: more, or much less.
+  const bool is_misdescribed =
+      chosen_ != nullptr && !has_started_late_ &&
+      (!chosen_->plan || has_intervened_ ||
+       static_cast<double>(outcome.peak_bytes) <
+           kLowestExpectedPeak * static_cast<double>(predicted_peak_bytes()));
   leave_plan();
-  if (!is_complete) return;
+  if (!outcome.is_complete) return;
 
   cache_.match_end(static_cast<planner::OpId>(recording.signatures.size()));
   KnownStep* known = cache_.best_match();
   if (known == nullptr) {
     complete_times(recording.graph);
-    cache_.add(std::move(recording), nullptr).is_ample = !has_evicted;
+    cache_.add(std::move(recording), nullptr).is_ample = !outcome.has_evicted;
     return;
   }
   const bool is_same_size =
       std::ranges::equal(recording.signatures, known->recording.signatures, {},
                          &OpSignature::output_bytes, &OpSignature::output_bytes);
-  if (!has_failed || !is_same_size || known->failures >= kMostFailures) {
+  if (!is_misdescribed || !is_same_size || known->failures >= kMostFailures) {
     cache_.mark_used(*known);
     return;
   }
-  // The step holds its tensors for longer, or takes more workspace, than it did when recorded.
   for (planner::OpId op = 0; op < std::ssize(recording.signatures); ++op) {
     recording.graph.ops[op].seconds = known->recording.graph.ops[op].seconds;
   }

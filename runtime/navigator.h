@@ -16,6 +16,13 @@ class Navigator {
   /// Fills in op times that were not known when the ops were recorded.
   using CompleteTimes = std::function<void(planner::Graph&)>;
 
+  struct Outcome {
+    /// It ran a backward, and did not fail. Any other step teaches nothing.
+    bool is_complete = false;
+    bool has_evicted = false;
+    std::int64_t peak_bytes = 0;
+  };
+
   Navigator(Follower& follower, PlanSource source)
       : follower_(follower), source_(std::move(source)) {}
 
@@ -28,9 +35,7 @@ class Navigator {
   /// The online policy had to act.
   void note_intervention() { has_intervened_ = true; }
   void leave_plan();
-  /// A step that is not `is_complete` teaches nothing.
-  void end_step(Recording recording, bool is_complete, bool has_evicted,
-                const CompleteTimes& complete_times);
+  void end_step(Recording recording, const Outcome& outcome, const CompleteTimes& complete_times);
 
   [[nodiscard]] const PlanCache& cache() const { return cache_; }
   [[nodiscard]] std::int64_t plans_made() const { return source_.plans_made(); }

@@ -18,7 +18,7 @@ struct KnownStep {
   std::optional<std::int64_t> planned_opening_bytes;
   /// As far as is known, it fits with nothing evicted; then so does any smaller step like it.
   bool is_ample = false;
-  /// How often its plan has needed the safety net and been made anew.
+  /// How often its plan has proved wrong, so that it was recorded anew.
   std::int32_t failures = 0;
 };
 

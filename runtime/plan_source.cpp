@@ -15,6 +15,8 @@ namespace {
 constexpr std::int64_t kMarginsPerBudget = 512;
 // With this share of the budget to spare, a new plan would be noticeably faster.
 constexpr std::int64_t kSparesPerBudget = 16;
+// Refining the plan of a shorter step takes longer than it saves in thousands of steps.
+constexpr double kShortestRefinedStepSeconds = 0.01;
 
 void shift_background(planner::Graph& graph, std::int64_t bytes) {
   for (planner::Op& op : graph.ops) op.background_bytes += bytes;
@@ -62,6 +64,9 @@ void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effo
   try {
     planner::validate(problem.graph);
     take_warm_times(problem.graph);
+    double step_seconds = 0;
+    for (const planner::Op& op : problem.graph.ops) step_seconds += op.seconds;
+    if (step_seconds < kShortestRefinedStepSeconds) effort = planner::Effort::kQuick;
     step.is_ample = planner::plain_peak_bytes(problem) <= limits_.device_bytes;
     if (!step.is_ample) {
       problem.limits.device_bytes -=

@@ -28,6 +28,8 @@ Recording Recorder::finish(std::int64_t weight_bytes) {
     graph.ops.push_back({.name = "end"});
   }
   const OpId last_op = graph.op_count() - 1;
+  OpId last_unpack = last_op;
+  while (last_unpack > 0 && graph.ops[last_unpack].name != kUnpackName) --last_unpack;
   std::int64_t still_saved_bytes = 0;
   for (const Value* value : values_) {
     if (value->is_saved() && value->recipe != nullptr) still_saved_bytes += value->bytes;
@@ -38,10 +40,11 @@ Recording Recorder::finish(std::int64_t weight_bytes) {
     if (value.spans.back().last == kStillOpen) value.spans.back().last = last_op;
     value.placement = live->placement;
     if (!live->is_saved()) continue;
-    value.saved_until = last_op;
     // An unused branch outlives the step. Dropping it would force the optimizer to keep a copy of
     // the weights that it came from.
     if (still_saved_bytes <= weight_bytes) value.recomputable = false;
+    // After backward the runtime keeps recipes valid by itself, whatever is overwritten.
+    value.saved_until = value.recomputable ? last_unpack : last_op;
   }
   std::int64_t uncounted_bytes = 0;
   for (OpId op = last_op; op >= 0; --op) {
@@ -87,8 +90,10 @@ void Recorder::meet(Value& value) {
   }
 }
 
-void Recorder::note_late_bytes(std::int64_t bytes) {
-  if (is_recording_) late_bytes_.emplace_back(op_count(), bytes);
+void Recorder::note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes) {
+  if (!is_recording_) return;
+  late_bytes_.emplace_back(op_count(), bytes);
+  recording_.opening_bytes += remembered_bytes;
 }
 
 void Recorder::add_input_size(std::uint64_t hash, std::int64_t bytes,

@@ -9,6 +9,9 @@
 
 namespace ebbtide::runtime {
 
+/// The pseudo-op at which backward asks for a saved value.
+inline constexpr std::string_view kUnpackName = "unpack";
+
 /// What two steps are compared by, op by op.
 struct OpSignature {
   /// Of the op and the values that it touches, sizes apart.
@@ -50,8 +53,8 @@ class Recorder {
 
   /// The program has the value for the next op.
   void meet(Value& value);
-  /// Memory that was there all along has only now been counted.
-  void note_late_bytes(std::int64_t bytes);
+  /// See Engine::note_late_bytes.
+  void note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes);
 
   /// A pseudo-op by which the size of one of the step's inputs joins its signature.
   void add_input_size(std::uint64_t hash, std::int64_t bytes, std::int64_t background_bytes);

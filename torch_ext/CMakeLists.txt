@@ -3,8 +3,8 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 add_library(ebbtide_torch SHARED
   accelerator_device.cpp budget_message.cpp captured_op.cpp cpu_device.cpp cpu_ledger.cpp
   holdings.cpp managed_device.cpp marks.cpp numeric_flags.cpp op_capture.cpp op_traits.cpp
-  random_state.cpp recorded_op.cpp runtime.cpp runtime_core.cpp saved_tensor.cpp session.cpp
-  settings.cpp state_finder.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp)
+  random_state.cpp recorded_op.cpp runtime.cpp runtime_core.cpp save_interception.cpp
+  saved_tensor.cpp session.cpp settings.cpp state_finder.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp)
 add_library(Ebbtide::torch ALIAS ebbtide_torch)
 ebbtide_configure(ebbtide_torch)
 target_compile_options(ebbtide_torch PRIVATE -fno-semantic-interposition)

@@ -36,7 +36,9 @@ BudgetError explain(const Shortfall& shortfall) {
                format_bytes(shortfall.used_bytes) +
                " cannot be evicted: the tensors in use at that point, and what exists so far of " +
                model + ".\nWhat would help: a smaller batch or smaller inputs";
-    if (shortfall.limits.host_bytes == 0) message += "; a host_budget, to turn offload on";
+    message += shortfall.limits.host_bytes == 0
+                   ? "; a host_budget, to turn offload on"
+                   : "; a larger host_budget, if offload has used it up";
     if (!shortfall.limits.recompute) message += "; recompute=True";
     if (2 * model_bytes > shortfall.limits.device_bytes) message += "; " + model_advice;
     message += ".";

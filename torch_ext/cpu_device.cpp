@@ -57,7 +57,13 @@ class CpuDevice final : public ManagedDevice {
     return storage ? XXH3_64bits(storage.data(), storage.nbytes()) : 0;
   }
 
-  OpExpectation expect_op(const OpSite& /*site*/) override { return {}; }
+  OpExpectation expect_op(const OpSite& /*site*/) override {
+    // With more, only the recount before an eviction is worth its time.
+    constexpr std::size_t kFewStorages = 256;
+    if (foreign_.size() <= kFewStorages) recount();
+    return {};
+  }
+
   void start_op(planner::OpId /*op*/) override { running_ = {}; }
   OpMeasurement finish_op() override { return {.seconds = running_.seconds()}; }
 

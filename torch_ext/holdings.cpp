@@ -17,9 +17,11 @@ bool Holdings::manages(const at::Tensor& tensor) const {
          tensor.storage().nbytes() > 0;
 }
 
-void Holdings::begin_step(const StepTensors& tensors) {
+std::int64_t Holdings::begin_step(const StepTensors& tensors) {
   std::erase_if(state_, [](const auto& entry) { return entry.second.expired(); });
-  std::erase_if(weights_, [](auto& entry) {
+  std::int64_t gone_bytes = 0;
+  std::erase_if(weights_, [&](const auto& entry) {
+    if (entry.second.storage.expired()) gone_bytes += entry.second.found_bytes;
     return !entry.second.is_used || entry.second.storage.expired();
   });
   offered_state_.clear();
@@ -37,6 +39,8 @@ void Holdings::begin_step(const StepTensors& tensors) {
     if (auto storage = entry.second.lock()) device_.charge(c10::Storage(std::move(storage)));
   }
   for (const at::Tensor& weight : tensors.weights) add_weight(weight);
+  for (auto& entry : weights_) entry.second.found_bytes = 0;
+  return gone_bytes;
 }
 
 std::int64_t Holdings::charge_state_of(const void* weight) {
@@ -52,13 +56,18 @@ std::int64_t Holdings::charge_state_of(const void* weight) {
   return bytes;
 }
 
-std::int64_t Holdings::add_weight(const at::Tensor& weight) {
-  if (!manages(weight)) return 0;
-  weights_.insert_or_assign(identity_of(weight), Weight{weight.storage().getWeakStorageImpl(),
-                                                        weight.requires_grad(), true});
-  std::int64_t bytes = device_.charge(weight.storage()) + charge_state_of(identity_of(weight));
-  if (weight.is_leaf() && manages(weight.grad())) bytes += device_.charge(weight.grad().storage());
-  return bytes;
+Holdings::Charge Holdings::add_weight(const at::Tensor& weight) {
+  if (!manages(weight)) return {};
+  const std::int64_t bytes =
+      device_.charge(weight.storage()) + charge_state_of(identity_of(weight));
+  Weight& known =
+      weights_.try_emplace(identity_of(weight), Weight{weight.storage().getWeakStorageImpl()})
+          .first->second;
+  known.is_trained = weight.requires_grad();
+  known.is_used = true;
+  known.found_bytes += bytes;
+  const bool has_gradient = weight.is_leaf() && manages(weight.grad());
+  return {bytes + (has_gradient ? device_.charge(weight.grad().storage()) : 0), bytes};
 }
 
 Holdings::Totals Holdings::totals() const {

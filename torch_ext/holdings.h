@@ -31,12 +31,21 @@ class Holdings {
     std::int64_t optimizer_bytes = 0;
   };
 
+  /// What a call added to the account.
+  struct Charge {
+    std::int64_t bytes = 0;
+    /// Gradients are new each step, so they cannot be remembered.
+    std::int64_t remembered_bytes = 0;
+  };
+
   explicit Holdings(ManagedDevice& device) : device_(device) {}
 
   /// Charges what earlier steps found and is still alive. Call after ManagedDevice::begin_step.
-  void begin_step(const StepTensors& tensors);
-  /// Charges a weight with its gradient and state, and returns the bytes that this added.
-  std::int64_t add_weight(const at::Tensor& weight);
+  /// Returns the bytes of what the last step found and has gone since, such as an input that needs
+  /// gradients: this step will probably find its like.
+  std::int64_t begin_step(const StepTensors& tensors);
+  /// Charges a weight with its gradient and state.
+  Charge add_weight(const at::Tensor& weight);
   void add_state(const WeakStorage& state) {
     state_.try_emplace(state._unsafe_get_target(), state);
   }
@@ -48,8 +57,10 @@ class Holdings {
  private:
   struct Weight {
     WeakStorage storage;
-    bool is_trained;
-    bool is_used;
+    bool is_trained = false;
+    bool is_used = false;
+    /// Charged in the middle of the step.
+    std::int64_t found_bytes = 0;
   };
 
   std::int64_t charge_state_of(const void* weight);

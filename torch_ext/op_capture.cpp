@@ -98,6 +98,11 @@ void capture(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit
     if (traits.role == Role::kRebind) {
       const Session::Lock lock(*session);
       rebind_saves(*session, self, arguments[1].toTensor());
+    } else if (traits.role == Role::kLift) {
+      // Charged now, so that its first read does not take it for memory that was there all along.
+      const Session::Lock lock(*session);
+      if (session->is_in_step() && session->holdings().manages(self))
+        session->device().charge(self.storage());
     } else if (traits.role == Role::kDetach && self.is_cpu() && !is_in_backward()) {
       with_value(*session, self, [](auto& engine, auto& value) { engine.before_export(value); });
     }

@@ -46,6 +46,7 @@ Repeatability repeatability_of(std::string_view name) {
 }
 
 Role role_of(const c10::OperatorHandle& op, std::string_view name, bool writes) {
+  if (name == "lift_fresh") return Role::kLift;
   if (name == "detach") return Role::kDetach;
   if (name == "_has_compatible_shallow_copy_type") return Role::kRebind;
   if (op.hasTag(at::Tag::inplace_view) && !mentions(name, {"resize", "set_"})) {

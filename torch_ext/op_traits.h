@@ -18,6 +18,8 @@ struct OpTraits {
     kReshapesInPlace,
     /// Precedes every export to NumPy.
     kDetach,
+    /// Follows the making of a tensor from a list or a NumPy array.
+    kLift,
     /// Precedes every `tensor.data = other`.
     kRebind,
   };

@@ -1,12 +1,11 @@
 #include "torch_ext/saved_tensor.h"
 
-#include <torch/csrc/autograd/saved_variable_hooks.h>
-
 #include <algorithm>
 #include <utility>
 
 #include "torch_ext/marks.h"
 #include "torch_ext/runtime_core.h"
+#include "torch_ext/save_interception.h"
 #include "torch_ext/thread_state.h"
 #include "torch_ext/torch_internals.h"
 
@@ -30,6 +29,38 @@ std::shared_ptr<Session> saving_session() {
   return !sessions.empty() && sessions.back()->is_in_step() ? sessions.back() : nullptr;
 }
 
+/// Backward is asking for one of the group's saves. Needs the session's lock.
+void resume(const std::shared_ptr<Session>& session, SaveGroup& group) {
+  session->before_unpack(group);
+  if (session->is_in_step()) ThreadState::find_or_make().make_current(session);
+}
+
+/// A save that the user's own hooks take. It is theirs entirely, but it keeps the step open.
+class UsersSave final : public ForwardingHooks {
+ public:
+  UsersSave(std::unique_ptr<SavedVariableHooks> users, std::shared_ptr<Session> session)
+      : ForwardingHooks(std::move(users)), session_(std::move(session)) {
+    const Session::Lock lock(*session_);
+    group_ = session_->join_group();
+  }
+
+  ~UsersSave() override {
+    if (!session_->is_inherited()) session_->release(nullptr, std::move(group_));
+  }
+
+  at::Tensor call_unpack_hook() override {
+    if (!session_->is_inherited()) {
+      const Session::Lock lock(*session_);
+      if (session_->is_in_step()) resume(session_, *group_);
+    }
+    return ForwardingHooks::call_unpack_hook();
+  }
+
+ private:
+  std::shared_ptr<Session> session_;
+  std::shared_ptr<SaveGroup> group_;
+};
+
 }  // namespace
 
 /// One tensor that autograd has saved. Hooks switch off autograd's version check, so it is here.
@@ -41,7 +72,7 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
 
   ~SavedTensor() override {
     if (waits_in_ != nullptr) std::ranges::replace(waits_in_->saves_, this, nullptr);
-    if (session_ && !session_->is_inherited()) session_->release(*save_, std::move(group_));
+    if (session_ && !session_->is_inherited()) session_->release(save_, std::move(group_));
   }
 
   void call_pack_hook(const at::Tensor& tensor) override {
@@ -69,8 +100,7 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
                 "ebbtide: backward cannot use a graph that was made before this process forked");
     const c10::impl::ExcludeDispatchKeyGuard unseen(kCaptureKey);
     const Session::Lock lock(*session_);
-    session_->before_unpack(*group_);
-    if (session_->is_in_step()) ThreadState::find_or_make().make_current(session_);
+    resume(session_, *group_);
     if (const at::Tensor* data = rebound_data()) return *data;
     try {
       return rebuild();
@@ -188,8 +218,11 @@ void install_saved_tensor_hooks() {
         if (thread->scope != nullptr && thread->scope->is_pending()) thread->scope->open_for({});
         return saving_session() != nullptr;
       },
-      []() -> std::unique_ptr<torch::autograd::SavedVariableHooks> {
-        return std::make_unique<SavedTensor>();
+      [](Hooks users) -> Hooks {
+        if (!users) return std::make_unique<SavedTensor>();
+        std::shared_ptr<Session> session = saving_session();
+        return session ? std::make_unique<UsersSave>(std::move(users), std::move(session))
+                       : std::move(users);
       });
 }
 

@@ -106,8 +106,11 @@ bool Session::is_inherited() const {
 }
 
 void Session::enter_scope(const StepTensors& tensors, bool is_explicit) {
-  if (is_explicit || is_step_stale_) close();
+  // A checkpoint region calls the model again in backward. That is the same step, unless the step
+  // began in such a call: then nothing else will end it.
+  if ((is_explicit || is_step_stale_) && (!is_in_backward() || has_begun_in_backward_)) close();
   if (!is_in_step_) {
+    has_begun_in_backward_ = is_in_backward();
     begin_step(tensors);
   } else {
     add_weights(tensors.weights);
@@ -117,14 +120,17 @@ void Session::enter_scope(const StepTensors& tensors, bool is_explicit) {
 }
 
 void Session::add_weights(c10::ArrayRef<at::Tensor> weights) {
-  for (const at::Tensor& weight : weights) engine_.note_late_bytes(holdings_.add_weight(weight));
+  for (const at::Tensor& weight : weights) {
+    const Holdings::Charge charge = holdings_.add_weight(weight);
+    engine_.note_late_bytes(charge.bytes, charge.remembered_bytes);
+  }
 }
 
 void Session::begin_step(const StepTensors& tensors) {
   state_finder_.stop();
   finds_state_ = false;
   device_->begin_step(engine_.residency().transfer());
-  holdings_.begin_step(tensors);
+  const std::int64_t gone_bytes = holdings_.begin_step(tensors);
   for (const auto& left_over : engine_.residency().values()) {
     if (!left_over->is_on_device()) continue;
     if (const c10::Storage storage = storage_of(*left_over->buffer)) device_->charge(storage);
@@ -134,7 +140,8 @@ void Session::begin_step(const StepTensors& tensors) {
   }
   const std::int64_t share =
       tensors.weights.empty() ? kUnknownModelsPerBudget : kUnknownInputsPerBudget;
-  engine_.begin_step(device_->torch_device().is_cpu() ? limits_.device_bytes / share : 0);
+  engine_.begin_step(device_->torch_device().is_cpu() ? limits_.device_bytes / share : 0,
+                     gone_bytes);
   is_in_step_ = true;
   for (const at::Tensor& input : tensors.inputs) {
     if (holdings_.manages(input)) engine_.announce_input(static_cast<std::int64_t>(input.nbytes()));
@@ -170,7 +177,7 @@ void Session::end_step() {
     state_finder_.start();
     finds_state_ = true;
   }
-  is_step_stale_ = has_run_backward_ = has_failed_ = false;
+  is_step_stale_ = has_begun_in_backward_ = has_run_backward_ = has_failed_ = false;
   engine_.end_step(is_complete, [this](planner::Graph& graph) { device_->complete_times(graph); });
   const std::int64_t over_bytes = engine_.stats().peak_bytes - limits_.device_bytes;
   if (is_complete && over_bytes > 0 && !std::exchange(has_warned_of_overshoot_, true)) {
@@ -191,14 +198,14 @@ std::shared_ptr<SaveGroup> Session::join_group() {
   if (groups_.empty()) groups_.push_back(std::make_shared<SaveGroup>());
   SaveGroup& group = *groups_.back();
   if (group.live_count++ == 0 && !group.is_spent) ++open_groups_;
-  has_saves_ = true;
+  has_saves_ = engine_.save_count() > 0;
   return groups_.back();
 }
 
-void Session::release(runtime::Save& save, std::shared_ptr<SaveGroup> group) {
+void Session::release(runtime::Save* save, std::shared_ptr<SaveGroup> group) {
   {
     const std::lock_guard lock(releases_mutex_);
-    releases_.emplace_back(&save, std::move(group));
+    releases_.emplace_back(save, std::move(group));
     has_releases_ = true;
   }
   const Lock applies_it_if_free(*this, std::try_to_lock);
@@ -211,7 +218,7 @@ void Session::apply_releases() {
     releases_.pop_back();
     has_releases_ = !releases_.empty();
     lock.unlock();
-    engine_.release(*save);
+    if (save != nullptr) engine_.release(*save);
     has_saves_ = engine_.save_count() > 0;
     if (--group->live_count > 0 || group->is_spent) continue;
     --open_groups_;
@@ -235,9 +242,7 @@ void Session::before_unpack(SaveGroup& group) {
 runtime::Value& Session::value_of(const at::Tensor& tensor) {
   if (runtime::Value* known = engine_.residency().find(identity_of(tensor))) return *known;
   const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
-  if (base.requires_grad() && base.is_leaf()) {
-    engine_.note_late_bytes(holdings_.add_weight(at::Tensor(base)));
-  }
+  if (base.requires_grad() && base.is_leaf()) add_weights(at::Tensor(base));
   const bool is_weight = holdings_.is_weight(identity_of(tensor));
   if (!is_weight) engine_.note_late_bytes(device_->charge(tensor.storage()));
   return engine_.residency().adopt(std::make_unique<StorageBuffer>(tensor), is_weight);
@@ -261,10 +266,13 @@ void Session::end_update() {
   if (!is_updating_.exchange(false)) return;
   engine_.keeper().note_peak(device_->take_unseen_peak_bytes());
   const std::int64_t peak_bytes = engine_.stats().peak_bytes;
-  if (peak_bytes <= std::max(limits_.device_bytes, peak_before_update_bytes_)) return;
-  has_failed_ = is_in_step_;
-  host_language().throw_budget_error(
-      explain({limits_, holdings_.totals(), peak_bytes, 0, "", true}));
+  const bool is_over = peak_bytes > std::max(limits_.device_bytes, peak_before_update_bytes_);
+  if (is_over) has_failed_ = is_in_step_;
+  // A retained graph would otherwise keep the step open into whatever the thread does next.
+  if (is_step_stale_) close();
+  if (is_over)
+    host_language().throw_budget_error(
+        explain({limits_, holdings_.totals(), peak_bytes, 0, "", true}));
 }
 
 Stats Session::stats() {
@@ -275,6 +283,9 @@ Stats Session::stats() {
 }
 
 void Session::fail(const runtime::OverBudget& cause, std::string activity) {
+  if (is_in_step_ && open_scopes_ == 0 && !is_in_backward()) {
+    activity += " after forward (a step lasts until its graph has been used or dropped)";
+  }
   has_failed_ = is_step_stale_ = is_in_step_;
   spend_all_groups();
   const BudgetError error = explain(

@@ -72,8 +72,8 @@ class Session {
   /// It was made before a fork, and this is the child. Nothing else may be called.
   [[nodiscard]] bool is_inherited() const;
   [[nodiscard]] ManagedDevice& device() const { return *device_; }
-  /// From any thread, at any time; never blocks.
-  void release(runtime::Save& save, std::shared_ptr<SaveGroup> group);
+  /// From any thread, at any time; never blocks. `save` is null for what the user's hooks took.
+  void release(runtime::Save* save, std::shared_ptr<SaveGroup> group);
 
   [[nodiscard]] runtime::Engine& engine() { return engine_; }
   [[nodiscard]] Holdings& holdings() { return holdings_; }
@@ -122,6 +122,7 @@ class Session {
   std::atomic<bool> finds_state_ = false;
   /// The next call into the model starts a new step.
   bool is_step_stale_ = false;
+  bool has_begun_in_backward_ = false;
   bool has_run_backward_ = false;
   bool has_failed_ = false;
   bool has_warned_of_overshoot_ = false;

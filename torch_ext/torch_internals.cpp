@@ -5,69 +5,14 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
-
-#include <utility>
 
 namespace ebbtide::torch_ext {
 namespace {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
-using torch::autograd::Engine;
-using torch::autograd::SavedVariableHooks;
-
-Engine* real_engine = nullptr;
-bool (*is_interception_wanted)() = nullptr;
-std::unique_ptr<SavedVariableHooks> (*make_own_hooks)() = nullptr;
-
-// These take their parameters from the base class, where they change from release to release.
-template <typename>
-struct ForwardsExecute;
-template <typename Result, typename... Arguments>
-struct ForwardsExecute<Result (Engine::*)(Arguments...)> : Engine {
-  Result execute(Arguments... arguments) override {
-    return real_engine->execute(std::forward<Arguments>(arguments)...);
-  }
-};
-
-template <typename>
-struct ForwardsGraphTasks;
-template <typename Result, typename... Arguments>
-struct ForwardsGraphTasks<Result (Engine::*)(Arguments...)>
-    : ForwardsExecute<decltype(&Engine::execute)> {
-  Result execute_with_graph_task(Arguments... arguments) override {
-    return real_engine->execute_with_graph_task(std::forward<Arguments>(arguments)...);
-  }
-};
-
-/// Autograd asks the default engine for the hooks of each tensor that it saves. This one answers
-/// that question, and passes every other on.
-struct InterceptingEngine final : ForwardsGraphTasks<decltype(&Engine::execute_with_graph_task)> {
-  std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks() override {
-    std::unique_ptr<SavedVariableHooks> users = real_engine->get_default_saved_variable_hooks();
-    return users ? std::move(users) : make_own_hooks();
-  }
-
-  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
-    return real_engine->make_anomaly_metadata();
-  }
-
-#if __has_include(<ATen/NodeCreationHooks.h>)
-  auto get_node_creation_hooks()
-      -> decltype(std::declval<Engine>().get_node_creation_hooks()) override {
-    return real_engine->get_node_creation_hooks();
-  }
-#endif
-};
-
-Engine& choose_engine() {
-  // Never destroyed: threads may save tensors while the process exits.
-  static auto* const intercepting = new InterceptingEngine;
-  return is_interception_wanted() ? *intercepting : *real_engine;
-}
 
 /// The keys that say nothing about what kind of tensor carries them.
 const DispatchKeySet kIncidentalKeys =
@@ -138,14 +83,6 @@ std::optional<std::uint64_t> forward_thread_id() {
 bool is_output_of_newest_node(const at::Tensor& tensor) {
   const auto& node = tensor.grad_fn();
   return node && node->sequence_nr() + 1 == at::sequence_number::peek();
-}
-
-void intercept_saved_tensors(bool (*is_wanted)(),
-                             std::unique_ptr<SavedVariableHooks> (*make_hooks)()) {
-  real_engine = &Engine::get_default_engine();
-  is_interception_wanted = is_wanted;
-  make_own_hooks = make_hooks;
-  torch::autograd::set_default_engine_stub(&choose_engine);
 }
 
 }  // namespace ebbtide::torch_ext

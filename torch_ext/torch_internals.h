@@ -1,4 +1,4 @@
-// Everything that leans on torch's internals or differs between its releases.
+// What leans on torch's internals or differs between its releases, apart from save_interception.h.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,12 +6,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
-#include <memory>
 #include <optional>
-
-namespace torch::autograd {
-struct SavedVariableHooks;
-}  // namespace torch::autograd
 
 namespace ebbtide::torch_ext {
 
@@ -68,10 +63,5 @@ std::uint64_t this_thread_id();
 std::optional<std::uint64_t> forward_thread_id();
 /// The tensor is an output of the newest node, so autograd would save a detached alias of it.
 bool is_output_of_newest_node(const at::Tensor& tensor);
-
-/// Offers every saved tensor that the user's own hooks do not take to `make_hooks`, on threads for
-/// which `is_wanted` says so. Call it once.
-void intercept_saved_tensors(bool (*is_wanted)(),
-                             std::unique_ptr<torch::autograd::SavedVariableHooks> (*make_hooks)());
 
 }  // namespace ebbtide::torch_ext

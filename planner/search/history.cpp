@@ -15,7 +15,7 @@ Moment span_begin(const Value& value, const Span& span) {
   return value.producer == kNone ? stage_start(span.first) : op_end(span.first, span.first);
 }
 
-/// For each value, the last op at which it could be rebuilt from what the program holds anyway.
+/// For each value, the last op at which it could be rebuilt from what exists anyway.
 std::vector<OpId> free_to_rebuild_until(const Problem& problem) {
   const Graph& graph = problem.graph;
   std::vector<OpId> until(graph.values.size(), kNone);
@@ -25,8 +25,9 @@ std::vector<OpId> free_to_rebuild_until(const Problem& problem) {
     for (const ValueId id : op.inputs) {
       const Value& input = graph.values[id];
       const OpId last = input.spans.front().last;
+      const OpId kept_until = input.recomputable ? until[id] : input.saved_until;
       inputs_until = std::min(inputs_until,
-                              std::max(until[id], last == input.overwritten_by ? last - 1 : last));
+                              std::max(kept_until, last == input.overwritten_by ? last - 1 : last));
     }
     for (const ValueId id : op.outputs) {
       if (graph.values[id].recomputable) until[id] = inputs_until;

@@ -13,6 +13,9 @@ constexpr double kPriceGrowth = 1.6;
 // Once nothing moves for this many rises of the price, it is high enough for anything to pay.
 constexpr int kIdleSweepsBeforeGivingUp = 12;
 constexpr int kMostSweeps = 120;
+// Near the floor replays multiply, and every move gets dear. Each phase stops at this much work.
+constexpr std::int64_t kLeastWork = 300'000;
+constexpr std::int64_t kWorkPerOp = 2000;
 constexpr std::int64_t kTrialsPerRound = 128;
 
 /// In [0, 1). Standard distributions differ between libraries; plans must not.
@@ -153,6 +156,7 @@ bool LocalSearch::sweep() {
   moves_.survey();
   bool moved = false;
   for (const ValueId id : candidates_) {
+    if (schedule_.work() > work_limit_) break;
     for (std::size_t index = 1; index < schedule_.history(id).size(); ++index) {
       moved = improve({id, index}) || moved;
     }
@@ -160,7 +164,12 @@ bool LocalSearch::sweep() {
   return moved;
 }
 
+void LocalSearch::begin_phase() {
+  work_limit_ = schedule_.work() + kLeastWork + kWorkPerOp * schedule_.problem().graph.op_count();
+}
+
 bool LocalSearch::descend() {
+  begin_phase();
   const Problem& problem = schedule_.problem();
   accept(current_);
   if (current_.overflow > 0) {
@@ -175,12 +184,14 @@ bool LocalSearch::descend() {
     for (int round = 0; round < kMostSweeps && current_.overflow > 0; ++round) {
       idle_sweeps = sweep() ? 0 : idle_sweeps + 1;
       const bool is_dear = seconds_per_overflow_ * current_.overflow > dear_seconds;
-      if (is_dear && idle_sweeps >= kIdleSweepsBeforeGivingUp) break;
+      if ((is_dear && idle_sweeps >= kIdleSweepsBeforeGivingUp) || schedule_.work() > work_limit_)
+        break;
       if (current_.overflow > 0)
         seconds_per_overflow_ *= std::pow(kPriceGrowth, 1 + idle_sweeps / 2);
     }
   }
   // The last moves may have saved more than was needed.
+  begin_phase();
   const double price = seconds_per_overflow_;
   seconds_per_overflow_ = 1e9;
   if (current_.overflow == 0) sweep();
@@ -195,9 +206,10 @@ void LocalSearch::anneal(std::int64_t trials_per_value, std::int64_t most_trials
     return !std::ranges::all_of(std::span(schedule_.history(id)).subspan(1), &Touch::continues);
   });
   if (evicted == 0) return;
+  begin_phase();
   const double first_temperature = 0.15 * current_.seconds / static_cast<double>(evicted);
   const std::int64_t rounds_per_survey = 1 + schedule_.problem().graph.op_count() / 2048;
-  for (std::int64_t round = 0; round < rounds; ++round) {
+  for (std::int64_t round = 0; round < rounds && schedule_.work() < work_limit_; ++round) {
     const double temperature = first_temperature * std::pow(0.01, static_cast<double>(round) /
                                                                       static_cast<double>(rounds));
     if (round % rounds_per_survey == 0) moves_.survey();

@@ -41,6 +41,7 @@ class LocalSearch {
   bool make(Way way, Gap gap, double price_scale);
   bool improve(Gap gap);
   bool sweep();
+  void begin_phase();
   void accept(const Schedule::Score& score);
 
   Schedule schedule_;
@@ -52,6 +53,7 @@ class LocalSearch {
   Schedule::Score current_;
   double seconds_per_overflow_ = 0;
   double best_seconds_ = -1;
+  std::int64_t work_limit_ = 0;
 };
 
 }  // namespace ebbtide::planner

@@ -52,6 +52,7 @@ History& Schedule::edit(ValueId id) {
     Original& original = originals_[edited_count_++];
     original.id = id;
     original.history = histories_[id];
+    work_ += std::ssize(original.history);
   }
   return histories_[id];
 }

@@ -28,6 +28,9 @@ class Schedule {
   [[nodiscard]] const History& history(ValueId id) const { return histories_[id]; }
   [[nodiscard]] const Timeline& device() const { return device_; }
 
+  /// Rises about as time is spent, but the same on every machine.
+  [[nodiscard]] std::int64_t work() const { return work_; }
+
   History& edit(ValueId id);
   Score score();
   void accept();
@@ -64,6 +67,7 @@ class Schedule {
   Timeline host_;
   LinkCalendar link_;
   double seconds_ = 0;
+  std::int64_t work_ = 0;
 
   // The open trial. Entries past `edited_count_` are spares, kept for their capacity.
   std::vector<Original> originals_;
