@@ -13,3 +13,17 @@ endfunction()
 ebbtide_add_test(planner_tests
   SOURCES cpp/bytes_test.cpp cpp/plan_check_test.cpp cpp/planner_test.cpp
   LIBRARIES ebbtide_planner TBB::tbb)
+
+ebbtide_add_test(runtime_tests
+  SOURCES cpp/cpu_transfer_test.cpp cpp/engine_test.cpp cpp/host_test.cpp
+  LIBRARIES ebbtide_runtime)
+
+if(TARGET ebbtide_cuda)
+  ebbtide_add_test(cuda_tests
+    SOURCES cpp/cuda_transfer_test.cpp
+    LIBRARIES ebbtide_cuda CUDA::cudart_static)
+endif()
+
+if(TARGET ebbtide_torch)
+  ebbtide_add_test(libtorch_tests SOURCES cpp/libtorch_test.cpp LIBRARIES Ebbtide::torch)
+endif()

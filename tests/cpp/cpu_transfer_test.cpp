@@ -1,0 +1,33 @@
+#include "runtime/cpu_transfer.h"
+
+#include <list>
+
+#include "runtime/stopwatch.h"
+#include "tests/cpp/transfer_contract.h"
+
+namespace ebbtide::runtime {
+
+struct CpuMemory {
+  static bool available() { return true; }
+  static std::unique_ptr<TransferBackend> make() { return make_cpu_transfer(std::nullopt); }
+  void* upload(Bytes bytes) { return blocks.emplace_back(std::move(bytes)).data(); }
+  static Bytes download(void* data, std::size_t size) {
+    return {static_cast<std::byte*>(data), static_cast<std::byte*>(data) + size};
+  }
+
+  std::list<Bytes> blocks;
+};
+
+INSTANTIATE_TYPED_TEST_SUITE_P(Cpu, TransferContract, CpuMemory);
+
+TEST(CpuTransfer, IsNeverFasterThanItsLink) {
+  const auto backend = make_cpu_transfer(1e6);
+  const HostExtent slab = backend->allocate_slab(20'000);
+  const Bytes source(10'000);
+  const Stopwatch copying;
+  const auto first = backend->copy_out(source.data(), {slab.first(10'000)});
+  backend->copy_out(source.data(), {slab.last(10'000)})->await();
+  EXPECT_GE(copying.seconds(), 0.02);
+}
+
+}  // namespace ebbtide::runtime

@@ -1,0 +1,139 @@
+#include "runtime/engine.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "runtime/scope_exit.h"
+#include "tests/cpp/toy_framework.h"
+
+namespace ebbtide::runtime {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr std::int64_t kPlenty = 1 << 30;
+
+/// A random forward with skips, in-place ops, opaque ops and unseen writes, then its backward.
+/// Returns a hash of everything that backward was given.
+std::uint64_t train_step(ToyFramework& toy, unsigned seed, std::size_t scale = 16) {
+  std::mt19937 random(seed);
+  Engine& engine = toy.engine;
+  std::vector<std::pair<Save*, std::int64_t>> saves;
+  bool is_complete = false;
+  engine.begin_step(0);
+  const ScopeExit end([&] {
+    for (const auto& save : saves) engine.release(*save.first);
+    engine.end_step(is_complete, [](planner::Graph&) {});
+  });
+
+  ToyTensor newest = toy.make(scale);
+  ToyTensor skip = toy.make(scale);
+  for (std::uint64_t salt = 0; salt < 50; ++salt) {
+    const ToyFramework::Op op{salt, scale * (1 + random() % 4), random() % 5 == 0,
+                              random() % 15 != 0};
+    ToyTensor output = random() % 3 == 0 ? toy.run(op, {newest, skip}) : toy.run(op, {newest});
+    if (random() % 4 == 0 && output != newest) skip = newest;
+    newest = std::move(output);
+    if (random() % 4 != 0) saves.emplace_back(&engine.save(toy.value_of(newest)), engine.tick());
+    if (random() % 40 == 0) ++skip->front();
+  }
+  ToyTensor gradient = toy.run({.words = scale, .is_replayable = false}, {newest});
+  newest.reset();
+  skip.reset();
+  for (; !saves.empty(); saves.pop_back()) {
+    const ToyTensor saved =
+        tensor_of(*engine.unpack(*saves.back().first, saves.back().second).buffer);
+    gradient = toy.run({.words = scale, .is_replayable = false}, {gradient, saved}, true);
+    engine.release(*saves.back().first);
+  }
+  is_complete = true;
+  return hash_of(*gradient);
+}
+
+struct PlainRun {
+  explicit PlainRun(unsigned seed, std::size_t scale = 16) {
+    ToyFramework toy({.device_bytes = kPlenty, .recompute = false});
+    result = train_step(toy, seed, scale);
+    peak_bytes = toy.peak_bytes;
+  }
+
+  std::uint64_t result;
+  std::int64_t peak_bytes;
+};
+
+TEST(Engine, RandomProgramsAreExactAndInsideTheBudgetOnlineAndPlanned) {
+  constexpr unsigned kSeeds = 45;
+  unsigned planned_runs = 0;
+  for (unsigned seed = 0; seed < kSeeds; ++seed) {
+    SCOPED_TRACE(seed);
+    const PlainRun plain(seed);
+    const std::int64_t budget_bytes = plain.peak_bytes * (50 + seed % 40) / 100;
+    ToyFramework toy({budget_bytes, seed % 3 == 0 ? 0 : kPlenty, seed % 3 != 1});
+    try {
+      for (int step = 0; step < 3; ++step) {
+        ASSERT_EQ(train_step(toy, seed), plain.result);
+        EXPECT_GT(toy.engine.stats().recomputed_ops + toy.engine.stats().offloaded_bytes, 0);
+      }
+      planned_runs += toy.engine.stats().predicted_peak_bytes > 0 ? 1 : 0;
+    } catch (const OverBudget&) {
+      EXPECT_EQ(seed % 3, 0) << "with offload there is always room";
+    }
+    EXPECT_LE(toy.peak_bytes, budget_bytes);
+    EXPECT_EQ(toy.used_bytes(), 0);
+    EXPECT_THAT(toy.warnings, testing::IsEmpty());
+  }
+  EXPECT_GE(planned_runs, kSeeds * 8 / 10);
+}
+
+TEST(Engine, AFailedCopyOutFallsBackToRecomputation) {
+  const PlainRun plain(1, 512);
+  ToyFramework toy({plain.peak_bytes * 2 / 3, kPlenty});
+  toy.faults.good_copies_out = 1;
+  EXPECT_EQ(train_step(toy, 1, 512), plain.result);
+  EXPECT_THAT(toy.warnings, testing::ElementsAre(HasSubstr("the link is down")));
+  EXPECT_GT(toy.engine.stats().recomputed_ops, 0);
+  EXPECT_LE(toy.peak_bytes, plain.peak_bytes * 2 / 3);
+}
+
+TEST(Engine, AFailedFetchIsAnErrorAndTheNextStepWorks) {
+  const PlainRun plain(1);
+  for (int earlier_steps = 0; earlier_steps < 3; ++earlier_steps) {
+    ToyFramework toy({plain.peak_bytes / 2, kPlenty, false});
+    for (int step = 0; step < earlier_steps; ++step) train_step(toy, 1);
+    toy.faults.good_copies_in = 2;
+    EXPECT_THAT([&] { train_step(toy, 1); },
+                testing::ThrowsMessage<std::runtime_error>(HasSubstr("the link is down")));
+    EXPECT_EQ(toy.used_bytes(), 0);
+    EXPECT_EQ(train_step(toy, 1), plain.result);
+    EXPECT_GT(toy.engine.stats().offloaded_bytes, 0);
+  }
+}
+
+TEST(Engine, AHostThatGivesNoMemoryLeavesRecomputation) {
+  const PlainRun plain(1, 512);
+  ToyFramework toy({plain.peak_bytes * 2 / 3, kPlenty});
+  toy.faults.most_slab_bytes = 0;
+  for (int step = 0; step < 2; ++step) EXPECT_EQ(train_step(toy, 1, 512), plain.result);
+  EXPECT_EQ(toy.warnings.size(), 1);
+  EXPECT_EQ(toy.engine.stats().offloaded_bytes, 0);
+  EXPECT_GT(toy.engine.stats().recomputed_ops, 0);
+}
+
+TEST(Engine, AnImpossibleBudgetThrowsAndASmallerStepThenWorks) {
+  const PlainRun plain(2);
+  ToyFramework toy({plain.peak_bytes / 2, kPlenty});
+  EXPECT_THROW(train_step(toy, 2, 1024), OverBudget);
+  EXPECT_EQ(train_step(toy, 2), plain.result);
+  EXPECT_LE(toy.peak_bytes, plain.peak_bytes / 2);
+}
+
+TEST(Engine, RemembersABoundedNumberOfSteps) {
+  ToyFramework toy({kPlenty});
+  for (unsigned seed = 0; seed < 2 * PlanCache::kMostSteps; ++seed) train_step(toy, seed);
+  EXPECT_EQ(toy.engine.plan_cache().size(), PlanCache::kMostSteps);
+  EXPECT_THAT(toy.engine.residency().values(), testing::IsEmpty());
+}
+
+}  // namespace
+}  // namespace ebbtide::runtime

@@ -1,0 +1,91 @@
+#include <gmock/gmock.h>
+
+#include <fstream>
+#include <random>
+
+#include "runtime/host_memory.h"
+#include "runtime/host_pool.h"
+#include "tests/cpp/faulty_transfer.h"
+
+namespace ebbtide::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+TEST(HostPool, UsesItsWholeBudgetWhateverTheFragmentation) {
+  Faults faults;
+  FaultyTransfer backend(faults);
+  HostPool pool(backend, 1000, {});
+  std::mt19937 random(1);
+  std::vector<std::pair<HostBlock, std::byte>> live;
+  for (int round = 0; round < 2000; ++round) {
+    const auto bytes = static_cast<std::int64_t>(1 + random() % 300);
+    const bool fits = bytes <= pool.available_bytes();
+    const std::optional<HostBlock> block = pool.allocate(bytes);
+    ASSERT_EQ(block.has_value(), fits);
+    if (block) {
+      live.emplace_back(*block, static_cast<std::byte>(round));
+      for (const HostExtent extent : *block) std::ranges::fill(extent, live.back().second);
+      continue;
+    }
+    std::swap(live[random() % live.size()], live.back());
+    for (const HostExtent extent : live.back().first) {
+      ASSERT_EQ(std::ranges::count(extent, live.back().second), extent.size());
+    }
+    pool.release(live.back().first);
+    live.pop_back();
+  }
+  for (const auto& entry : live) pool.release(entry.first);
+  EXPECT_EQ(pool.allocate(1000).value().size(), 1);
+  EXPECT_EQ(faults.slab_bytes, 1000);
+}
+
+TEST(HostPool, WarnsOnceAndShrinksWhenTheHostRefuses) {
+  Faults faults{.most_slab_bytes = 16 << 20};
+  FaultyTransfer backend(faults);
+  int warnings = 0;
+  HostPool pool(backend, 1 << 30, [&](const std::string&) { ++warnings; });
+  EXPECT_TRUE(pool.allocate(10 << 20));
+  EXPECT_FALSE(pool.allocate(10 << 20));
+  EXPECT_FALSE(pool.allocate(10 << 20));
+  EXPECT_TRUE(pool.allocate(6 << 20));
+  EXPECT_EQ(warnings, 1);
+}
+
+class HostMemoryTest : public testing::Test {
+ protected:
+  void SetUp() override { write("proc/meminfo", "MemTotal: 1000 kB\nMemAvailable:  800 kB\n"); }
+  void TearDown() override { fs::remove_all(root); }
+
+  void write(const std::string& path, const std::string& text) const {
+    fs::create_directories((root / path).parent_path());
+    std::ofstream(root / path) << text;
+  }
+
+  fs::path root = fs::path(testing::TempDir()) / ("ebbtide-" + std::to_string(getpid()));
+};
+
+TEST_F(HostMemoryTest, ReadsTheMachineWithoutALimit) {
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/memory.max", "max\n");
+  EXPECT_EQ(read_host_memory(root).available_bytes, 800 * 1024);
+}
+
+TEST_F(HostMemoryTest, RespectsAnAncestorsLimitAndCountsCacheAsFree) {
+  write("proc/self/cgroup", "0::/jobs/mine\n");
+  write("sys/fs/cgroup/jobs/memory.max", "5000\n");
+  write("sys/fs/cgroup/jobs/memory.current", "3000\n");
+  write("sys/fs/cgroup/jobs/memory.stat", "anon 2000\ninactive_file 1000\n");
+  EXPECT_EQ(read_host_memory(root).total_bytes, 5000);
+  EXPECT_EQ(read_host_memory(root).available_bytes, 3000);
+}
+
+TEST_F(HostMemoryTest, RespectsAVersion1Limit) {
+  write("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "6000\n");
+  EXPECT_EQ(read_host_memory(root).available_bytes, 0);
+}
+
+}  // namespace
+}  // namespace ebbtide::runtime

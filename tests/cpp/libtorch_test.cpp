@@ -1,0 +1,213 @@
+// The C++ front end, in a process with no Python in it.
+#include <c10/util/ThreadLocalDebugInfo.h>
+#include <ebbtide/ebbtide.h>
+#include <gmock/gmock.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+#include <torch/nn/modules/container/functional.h>
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/optim/adam.h>
+
+#include <unordered_map>
+
+#include "examples/randla_net.h"
+
+namespace {
+
+using testing::HasSubstr;
+using torch::Tensor;
+using Bits = std::vector<std::string>;
+
+/// Listens where PyTorch's profiler does, so it owes nothing to Ebbtide's own count.
+struct PeakMeter final : c10::MemoryReportingInfoBase {
+  void reportMemoryUsage(void* pointer, std::int64_t bytes, std::size_t /*allocated*/,
+                         std::size_t /*reserved*/, c10::Device /*device*/) override {
+    used_bytes += std::max<std::int64_t>(bytes, 0) -
+                  std::exchange(live[pointer], std::max<std::int64_t>(bytes, 0));
+    peak_bytes = std::max(peak_bytes, used_bytes);
+  }
+  [[nodiscard]] bool memoryProfilingEnabled() const override { return true; }
+
+  std::unordered_map<void*, std::int64_t> live;
+  std::int64_t used_bytes = 0;
+  std::int64_t peak_bytes = 0;
+};
+
+struct Outcome {
+  Bits bits;
+  std::int64_t peak_bytes = 0;
+  std::vector<ebbtide::Stats> stats;
+};
+
+void append_bits(Bits& bits, const Tensor& tensor) {
+  const Tensor dense = tensor.contiguous();
+  bits.emplace_back(static_cast<const char*>(dense.const_data_ptr()), dense.nbytes());
+}
+
+/// Three Adam steps. `loss` is given the holder, or the wrapped module if there are options.
+template <typename Make, typename Loss>
+Outcome train(const Make& make, const Loss& loss, const std::optional<ebbtide::Options>& options) {
+  const auto meter = std::make_shared<PeakMeter>();
+  const c10::DebugInfoGuard listening(c10::DebugInfoKind::PROFILER_STATE, meter);
+  at::manual_seed(0);
+  auto model = make();
+  auto net = ebbtide::wrap(model, options.value_or(ebbtide::Options{}));
+  torch::optim::Adam optimizer(net->parameters());
+  Outcome outcome;
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_grad();
+    (options ? loss(net) : loss(model)).backward();
+    optimizer.step();
+    outcome.stats.push_back(ebbtide::stats(net));
+    for (const Tensor& weight : model->parameters()) append_bits(outcome.bits, weight.grad());
+    for (const Tensor& buffer : model->buffers()) append_bits(outcome.bits, buffer);
+    append_bits(outcome.bits, torch::rand(4));
+  }
+  outcome.peak_bytes = meter->peak_bytes;
+  return outcome;
+}
+
+template <typename Make, typename Loss>
+void expect_exact(const Make& make, const Loss& loss, double share) {
+  const Outcome plain = train(make, loss, std::nullopt);
+  const auto budget_bytes =
+      static_cast<std::int64_t>(share * static_cast<double>(plain.peak_bytes));
+  for (const bool recompute : {true, false}) {
+    SCOPED_TRACE(recompute ? "recompute" : "offload");
+    const Outcome wrapped = train(make, loss,
+                                  {{.budget = budget_bytes,
+                                    .host_budget = recompute ? "0" : "1GiB",
+                                    .recompute = recompute}});
+    EXPECT_TRUE(wrapped.bits == plain.bits);
+    EXPECT_LE(wrapped.peak_bytes, budget_bytes);
+    for (const ebbtide::Stats& stats : wrapped.stats) {
+      EXPECT_GT(recompute ? stats.recomputed_ops : stats.offloaded_bytes, 0);
+    }
+    EXPECT_GT(wrapped.stats.back().predicted_peak_bytes, 0);
+  }
+}
+
+torch::nn::Sequential tower(Tensor (*function)(Tensor)) {
+  torch::nn::Sequential layers;
+  for (int depth = 0; depth < 10; ++depth) {
+    layers->push_back(torch::nn::Linear(32, 32));
+    layers->push_back(torch::nn::Functional(
+        [function](const Tensor& x) { return function(x.sin()).sin().sin(); }));
+  }
+  return layers;
+}
+
+Tensor identity(Tensor x) {
+  return x;
+}
+
+const auto kTowerLoss = [](auto& net) { return net->forward(torch::randn({1024, 32})).sum(); };
+
+struct RawTriple : torch::autograd::Function<RawTriple> {
+  static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x) {
+    context->save_for_backward({x});
+    Tensor result = torch::empty_like(x);
+    std::transform(x.data_ptr<float>(), x.data_ptr<float>() + x.numel(), result.data_ptr<float>(),
+                   [](float number) { return 3 * number; });
+    return result;
+  }
+
+  static std::vector<Tensor> backward(torch::autograd::AutogradContext* context,
+                                      const std::vector<Tensor>& gradients) {
+    return {gradients[0] * context->get_saved_variables()[0]};
+  }
+};
+
+/// Gives another result each time, and writes its input without saying so.
+Tensor unruly(const Tensor& x) {
+  x.data_ptr<float>()[0] = 7;
+  return torch::rand_like(x);
+}
+
+TORCH_LIBRARY(ebbtide_tests, library) {
+  library.def("unruly(Tensor x) -> Tensor", torch::dispatch(c10::DispatchKey::CPU, &unruly));
+}
+
+TEST(LibTorch, TrainsRandlaNetBitEqualInsideTheBudget) {
+  const auto loss = [](auto& net) {
+    const randla::Batch batch = randla::random_batch(2, 2048, torch::kCPU);
+    return randla::loss(net->forward(batch), batch);
+  };
+  expect_exact([] { return randla::Net(); }, loss, 0.5);
+}
+
+TEST(LibTorch, RandlaNetHasThePublishedParameterCount) {
+  std::int64_t count = 0;
+  for (const Tensor& weight : randla::Net()->parameters()) count += weight.numel();
+  EXPECT_EQ(count, 1'242'307);
+}
+
+TEST(LibTorch, CustomFunctionsThatUsePointersStayExact) {
+  expect_exact([] { return tower([](Tensor x) { return RawTriple::apply(std::move(x)); }); },
+               kTowerLoss, 0.6);
+}
+
+TEST(LibTorch, CustomOpsAreNeverReplayed) {
+  const auto function = [](Tensor x) {
+    static const auto op = c10::Dispatcher::singleton()
+                               .findSchemaOrThrow("ebbtide_tests::unruly", "")
+                               .typed<Tensor(const Tensor&)>();
+    const Tensor scale = x.detach().cos();
+    const Tensor noise = op.call(scale);
+    return std::move(x) * (scale + noise);
+  };
+  expect_exact([&] { return tower(function); }, kTowerLoss, 0.7);
+}
+
+TEST(LibTorch, OneRuntimeCoversSeveralModels) {
+  const auto gradient_bits = [](const std::optional<ebbtide::Runtime>& runtime) {
+    at::manual_seed(0);
+    auto first = tower(identity);
+    auto second = tower(identity);
+    const auto step = [&] {
+      second->forward(first->forward(torch::randn({1024, 32}))).sum().backward();
+    };
+    if (runtime) {
+      const auto scope = runtime->step();
+      step();
+    } else {
+      step();
+    }
+    Bits bits;
+    for (const Tensor& weight : first->parameters()) append_bits(bits, weight.grad());
+    return bits;
+  };
+  const ebbtide::Runtime runtime({.budget = "3MiB"});
+  EXPECT_TRUE(gradient_bits(runtime) == gradient_bits(std::nullopt));
+  EXPECT_GT(runtime.stats().recomputed_ops, 0);
+}
+
+TEST(LibTorch, AnImpossibleBudgetThrowsAndTheModelStaysUsable) {
+  auto net = ebbtide::wrap(tower(identity), {.budget = 300'000});
+  try {
+    kTowerLoss(net);
+    FAIL() << "it fitted";
+  } catch (const ebbtide::BudgetError& error) {
+    EXPECT_GT(error.minimum_bytes, 300'000);
+    EXPECT_THAT(error.what(), HasSubstr("aten::addmm on [32], [1024, 32]"));
+  }
+  net(torch::randn({8, 32})).sum().backward();
+  EXPECT_TRUE(ebbtide::unwrap(net)->parameters().front().grad().defined());
+}
+
+TEST(LibTorch, AKeepMarkStopsEviction) {
+  auto net = ebbtide::wrap(tower(identity), {.budget = "2MiB", .host_budget = "1GiB"});
+  EXPECT_NO_THROW(kTowerLoss(net).backward());
+  const ebbtide::MarkScope keep(ebbtide::Mark::kKeep);
+  EXPECT_THROW(kTowerLoss(net), ebbtide::BudgetError);
+}
+
+TEST(LibTorch, TakesPointersAndTemporariesAndRefusesBadOptionsByName) {
+  EXPECT_EQ(ebbtide::wrap(std::make_shared<torch::nn::LinearImpl>(2, 3))(torch::ones(2)).numel(),
+            3);
+  EXPECT_EQ(ebbtide::wrap(torch::nn::LinearImpl(2, 3))->forward(torch::ones(2)).numel(), 3);
+  EXPECT_THAT([] { ebbtide::wrap(torch::nn::Linear(2, 3), {.host_budget = "7G"}); },
+              testing::ThrowsMessage<std::invalid_argument>(HasSubstr("host_budget")));
+}
+
+}  // namespace

@@ -1,0 +1,186 @@
+"""Seeded random programs, and their comparison with the plain run.
+
+For a long run by hand: python tests/python/random_programs.py FIRST_SEED COUNT
+"""
+
+import gc
+import random
+import sys
+from collections import Counter
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+import ebbtide
+
+SIDE = 32
+STEPS = 3
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gate = ctx.saved_tensors[0].sigmoid()
+        return gradient * gate * (1 + ctx.saved_tensors[0] * (1 - gate))
+
+
+def write_rows(_model, x, y):
+    x = x + 0
+    x[4:12] = y[8:16] * 2
+    x.T[3].mul_(0.5)
+    return x
+
+
+def read_then_overwrite(_model, x, y):
+    middle = x + y
+    before = (middle - 1).sin()
+    return before * middle.add_(1).relu_()
+
+
+def use_and_advance_buffer(model, x, _y):
+    result = x + model.counter
+    model.counter.add_(0.125)
+    return result
+
+
+def write_behind_autograd(_model, x, _y):
+    x = x * 2
+    result = x.sin()
+    x.data[0].zero_()
+    return result
+
+
+def without_gradients(_model, x, y):
+    with torch.no_grad():
+        mask = (y > 0).float()
+    return x * mask + mask
+
+
+INSTRUCTIONS = [
+    lambda model, x, _: model.shared(x),
+    lambda model, x, _: model.other(x),
+    lambda model, x, _: x @ model.shared.weight,
+    lambda model, x, _: model.norm(x),
+    lambda _, x, y: x @ y / SIDE,
+    lambda _, x, y: x + y,
+    lambda _, x, y: x * y.tanh(),
+    lambda _, x, y: torch.cat([x[:, :10], y[:, 10:]], 1),
+    lambda _, x, y: torch.where(x > y, x, y.sin()),
+    lambda _, x, y: x.sin() if y[0, 0] > 0 else x.cos() + y,
+    lambda _, x, y: x * y[:1].expand_as(x).cos(),
+    lambda _, x, y: (x + 0).mul_(y.tanh()),
+    lambda _, x, _y: x.T,
+    lambda _, x, _y: x.flip(0).sin(),
+    lambda _, x, _y: x.softmax(0),
+    lambda _, x, _y: x.sort(1).values,
+    lambda _, x, _y: functional.layer_norm(x, (SIDE,)),
+    lambda _, x, _y: functional.dropout(x, 0.2),
+    lambda _, x, _y: x + torch.randn_like(x),
+    lambda _, x, _y: x[torch.randperm(SIDE)],
+    lambda _, x, _y: (x * 1).sigmoid_(),
+    lambda _, x, _y: x.double().sin().float(),
+    lambda _, x, _y: Swish.apply(x),
+    write_rows,
+    read_then_overwrite,
+    use_and_advance_buffer,
+    write_behind_autograd,
+    without_gradients,
+]
+
+
+class Program(nn.Module):
+    """Instructions over a few registers. Each reads the newest and one other."""
+
+    def __init__(self, choose):
+        super().__init__()
+        self.shared, self.other = nn.Linear(SIDE, SIDE), nn.Linear(SIDE, SIDE)
+        self.norm = nn.BatchNorm1d(SIDE)
+        self.register_buffer("counter", torch.zeros(SIDE))
+        self.code = [
+            (choose.choice(INSTRUCTIONS), choose.randrange(3), choose.randrange(3))
+            for _ in range(choose.randint(20, 60))
+        ]
+
+    def forward(self, x):
+        x = self.shared(x)
+        registers = [x] * 3
+        for instruction, source, target in self.code:
+            x = registers[target] = instruction(self, x, registers[source])
+        return (x + registers[0]).tanh()
+
+
+def backward_once(model):
+    model(torch.randn(SIDE, SIDE)).sum().backward()
+
+
+def backward_twice(model):
+    output = model(torch.randn(SIDE, SIDE))
+    output.sum().backward(retain_graph=True)
+    output.square().sum().backward()
+
+
+def forward_twice(model):
+    first = model(torch.randn(SIDE, SIDE))
+    with torch.no_grad():
+        model.other.bias.add_(0.5)
+    (first * model(torch.randn(SIDE, SIDE))).sum().backward()
+
+
+def second_order(model):
+    x = torch.randn(SIDE, SIDE, requires_grad=True)
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    slope.square().sum().backward()
+
+
+def run(seed, options, steps=STEPS):
+    """Returns the bits of each step's results, and the stats if there are options."""
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+    model = Program(choose)
+    step = choose.choice([backward_once] * 3 + [backward_twice, forward_twice, second_order])
+    if options:
+        ebbtide.wrap(model, **options)
+    results, stats = [], []
+    for _ in range(steps):
+        model.zero_grad()
+        step(model)
+        if options:
+            stats.append(ebbtide.stats(model))
+        tensors = [*model.buffers(), *(p.grad for p in model.parameters() if p.grad is not None)]
+        results.append([t.numpy().tobytes() for t in (*tensors, torch.get_rng_state())])
+    return results, stats
+
+
+def compare(seed):
+    """Raises AssertionError on any difference. Otherwise says how the program went."""
+    plain, _ = run(seed, None)
+    ample, stats = run(seed, {"budget": "1GiB"}, steps=1)
+    assert ample == plain[:1], f"seed {seed}: differs under an ample budget"
+
+    choose = random.Random(-seed)
+    peak_bytes = max(each.peak_bytes for each in stats)
+    options = {"budget": int(peak_bytes * choose.uniform(0.35, 0.9))}
+    if seed % 3:
+        options["host_budget"] = int(peak_bytes * choose.choice([0.2, 4]))
+        options["link_bandwidth"] = choose.choice([2e9, 1e12])
+        options["recompute"] = seed % 3 == 1
+    try:
+        tight, stats = run(seed, options)
+    except ebbtide.BudgetError:
+        return "refused"
+    assert tight == plain, f"seed {seed}: differs under {options}"
+    assert max(each.peak_bytes for each in stats) <= options["budget"], f"seed {seed}: over budget"
+    return "evicted" if any(s.recomputed_ops + s.offloaded_bytes for s in stats) else "kept"
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    gc.freeze()
+    first, count = map(int, sys.argv[1:])
+    print(dict(Counter(map(compare, range(first, first + count)))))
