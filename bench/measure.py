@@ -1,5 +1,6 @@
 """Runs a workload and measures it from outside: nothing here asks Ebbtide what memory it used."""
 
+import bisect
 import contextlib
 import hashlib
 import itertools
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.autograd.profiler import profile, record_function
 
 import ebbtide
 from workloads import Workload
@@ -38,11 +39,11 @@ class PeakMeter:
         self.peak_bytes: list[int] = []
         self._device = device
         self._resident_bytes = resident_bytes
-        self._profile = profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+        self._profile: Any = profile(profile_memory=True, use_kineto=True)
 
     def __enter__(self) -> "PeakMeter":
         if self._device.type == "cpu":
-            self._profile.start()
+            self._profile.__enter__()
         return self
 
     @contextlib.contextmanager
@@ -58,17 +59,19 @@ class PeakMeter:
     def __exit__(self, *_: object) -> None:
         if self._device.type != "cpu":
             return
-        self._profile.stop()
-        profiler: Any = self._profile.profiler
-        events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
-        changes = [event for event in events if event.name() == "[memory]"]
-        levels = list(itertools.accumulate(change.nbytes() for change in changes))
-        for step in (event for event in events if event.name() == _LABEL):
-            during = [
-                level
-                for change, level in zip(changes, levels, strict=True)
-                if step.start_ns() <= change.start_ns() <= step.end_ns()
-            ]
+        self._profile.__exit__(None, None, None)
+        steps, changes = [], []
+        for event in self._profile.kineto_results.events():
+            name = event.name()
+            if name == "[memory]":
+                changes.append((event.start_ns(), event.nbytes()))
+            elif name == _LABEL:
+                steps.append((event.start_ns(), event.end_ns()))
+        changes.sort(key=lambda change: change[0])
+        times = [at for at, _ in changes]
+        levels = list(itertools.accumulate(size for _, size in changes))
+        for start, end in sorted(steps):
+            during = levels[bisect.bisect_left(times, start) : bisect.bisect_right(times, end)]
             self.peak_bytes.append(self._resident_bytes + max(during))
 
 

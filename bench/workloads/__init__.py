@@ -2,7 +2,7 @@
 
 from workloads.base import Size, Workload
 from workloads.bert import Bert, BertSdpa
-from workloads.biggan import BigGan
+from workloads.biggan import BigGan, BigGanGeneratorStep
 from workloads.marian import Marian
 from workloads.per_sample import PerSampleLoop
 from workloads.randla import RandLa
@@ -12,6 +12,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "bert": Bert,
     "bert-sdpa": BertSdpa,
     "biggan": BigGan,
+    "biggan-g": BigGanGeneratorStep,
     "marian": Marian,
     "per-sample": PerSampleLoop,
 }

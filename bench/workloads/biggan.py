@@ -1,5 +1,9 @@
-"""BigGAN at 128 pixels. Spectral norm advances its buffers in place on every forward."""
+"""BigGAN, with self-attention at half the image size.
 
+Spectral norm advances its buffers in place on every forward.
+"""
+
+import math
 from itertools import pairwise
 
 import torch
@@ -12,21 +16,19 @@ from workloads.base import Batch, Blocks, Workload
 CHUNK = 20
 CHUNKS = 6
 EMBEDDING = 128
-PIXELS = 128
-ATTENTION_PIXELS = 64
 
 
-def convolution(inputs: int, outputs: int, kernel: int) -> nn.Module:
-    return spectral_norm(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2))
+def convolution(inputs: int, outputs: int, kernel: int, *, bias: bool = True) -> nn.Module:
+    return spectral_norm(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=bias))
 
 
 class SelfAttention(nn.Module):
     def __init__(self, channels: int) -> None:
         super().__init__()
-        self.query = convolution(channels, channels // 8, 1)
-        self.key = convolution(channels, channels // 8, 1)
-        self.value = convolution(channels, channels // 2, 1)
-        self.output = convolution(channels // 2, channels, 1)
+        self.query = convolution(channels, channels // 8, 1, bias=False)
+        self.key = convolution(channels, channels // 8, 1, bias=False)
+        self.value = convolution(channels, channels // 2, 1, bias=False)
+        self.output = convolution(channels // 2, channels, 1, bias=False)
         self.gain = nn.Parameter(torch.zeros(()))
 
     def forward(self, image: Tensor) -> Tensor:
@@ -79,10 +81,11 @@ class DownBlock(nn.Module):
 
 
 class Generator(Blocks):
-    def __init__(self, unit: int, classes: int) -> None:
+    def __init__(self, unit: int, classes: int, pixels: int) -> None:
         super().__init__()
         self.classes = nn.Embedding(classes, EMBEDDING)
-        self.seed = spectral_norm(nn.Linear(CHUNK, 16 * unit * 4 * 4))
+        self.seed_shape = (16 * unit, pixels // 32, pixels // 32)
+        self.seed = spectral_norm(nn.Linear(CHUNK, math.prod(self.seed_shape)))
         widths = [unit * factor for factor in (16, 16, 8, 4, 2, 1)]
         self.blocks = nn.ModuleList(UpBlock(*pair) for pair in pairwise(widths))
         self.attention = SelfAttention(2 * unit)
@@ -93,13 +96,13 @@ class Generator(Blocks):
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
         first, *chunks = noise.split(CHUNK, dim=1)
         embedded = self.classes(labels)
-        image: Tensor = self.seed(first).unflatten(1, (-1, 4, 4))
+        image: Tensor = self.seed(first).unflatten(1, self.seed_shape)
         for block, chunk in zip(self.blocks, chunks, strict=True):
             image = self.run_block(block, image, torch.cat([embedded, chunk], dim=1))
-            if image.size(2) == ATTENTION_PIXELS:
+            if block is self.blocks[-2]:
                 image = self.run_block(self.attention, image)
-        image = self.to_rgb(image)
-        return image
+        rgb: Tensor = self.to_rgb(image)
+        return rgb
 
 
 class Discriminator(Blocks):
@@ -114,7 +117,7 @@ class Discriminator(Blocks):
     def forward(self, image: Tensor, labels: Tensor) -> Tensor:
         for block in self.blocks:
             image = self.run_block(block, image)
-            if image.size(2) == ATTENTION_PIXELS:
+            if block is self.blocks[0]:
                 image = self.run_block(self.attention, image)
         features = image.relu().sum(dim=(2, 3))
         score: Tensor = self.output(features).squeeze(1) + (self.classes(labels) * features).sum(1)
@@ -130,12 +133,16 @@ class BigGan(Workload):
     def class_count(self) -> int:
         return 10 if self.size == "small" else 1000
 
+    @property
+    def pixels(self) -> int:
+        return 32 if self.size == "small" else 128
+
     def default_batch_size(self) -> int:
-        return 2 if self.size == "small" else 32
+        return 32
 
     def build(self) -> nn.Module:
         unit = 8 if self.size == "small" else 96
-        self.generator = Generator(unit, self.class_count)
+        self.generator = Generator(unit, self.class_count, self.pixels)
         self.discriminator = Discriminator(unit, self.class_count)
         return nn.ModuleList([self.discriminator, self.generator])
 
@@ -147,7 +154,7 @@ class BigGan(Workload):
 
     def draw(self, random: torch.Generator) -> Batch:
         return (
-            torch.rand(self.batch_size, 3, PIXELS, PIXELS, generator=random) * 2 - 1,
+            torch.rand(self.batch_size, 3, self.pixels, self.pixels, generator=random) * 2 - 1,
             torch.randint(self.class_count, (self.batch_size,), generator=random),
         )
 
@@ -177,3 +184,10 @@ class BigGan(Workload):
 
     def train_step(self, batch: Batch) -> Tensor:
         return torch.stack([super().train_step(batch), self.generator_step(batch[1])])
+
+
+class BigGanGeneratorStep(BigGan):
+    """Only the second half of the step, which holds both networks' activations."""
+
+    def train_step(self, batch: Batch) -> Tensor:
+        return self.generator_step(batch[1])
