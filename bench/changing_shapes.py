@@ -6,9 +6,6 @@ under runtimes that each have a ready plan for their one shape.
 
 import argparse
 import functools
-import os
-
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 from measure import Trainer
 from workloads.marian import Marian

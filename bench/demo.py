@@ -10,8 +10,6 @@ from typing import Any
 
 # cuBLAS reads this as it starts, and is not deterministic without it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-# Keeps the profiler, which measures memory on the CPU, from logging.
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 import torch
 

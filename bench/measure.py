@@ -78,7 +78,7 @@ class PeakMeter:
 def digest(tensor: Tensor) -> str:
     """Equal only for equal shapes, types and bits."""
     flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).clone()
-    return f"{tuple(tensor.shape)} {tensor.dtype} {hashlib.sha256(flat.numpy()).hexdigest()}"
+    return f"{tuple(tensor.shape)} {tensor.dtype} {hashlib.sha256(flat.numpy().data).hexdigest()}"
 
 
 def training_state(model: nn.Module, device: torch.device) -> dict[str, str]:

@@ -47,7 +47,7 @@ void Engine::begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes
   recorder_.begin(device_.used_bytes());
   navigator_.begin_step(device_.used_bytes() + forgotten_bytes);
   late_bytes_ = 0;
-  is_learning_ = has_evicted_ = false;
+  is_learning_ = has_unverified_reads_ = has_evicted_ = false;
 }
 
 void Engine::announce_input(std::int64_t bytes) {
@@ -228,7 +228,10 @@ Value& Engine::overwrite(Value& value) {
 }
 
 void Engine::before_write(Value& value) {
-  if (value.recipe != nullptr || !value.readers.empty()) overwrite(guard_.verify(value));
+  if (value.recipe == nullptr && value.readers.empty()) return;
+  Value& current = guard_.verify(value);
+  overwrite(current);
+  recorder_.note_released(current);
 }
 
 void Engine::before_export(Value& value) {
@@ -293,6 +296,7 @@ void Engine::add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_
                          .running_bytes = rise_bytes + (call.fills ? call.rewritten->bytes : 0),
                          .tick = tick_,
                          .is_checked = result.is_checked});
+  has_unverified_reads_ = has_unverified_reads_ || (is_learning_ && !call.is_backward);
   if (!is_learning_ && !result.is_checked) return;
   for (Value* output : outputs) guard_.fingerprint(*output);
 }
@@ -355,8 +359,21 @@ void Engine::release(Save& save) {
   if (save_count_ == 0 && !is_in_step()) residency_.collect_garbage();
 }
 
+/// A later plan may replay from any of these, even if this step does not.
+void Engine::verify_live_reads() {
+  look(true);
+  Values live;
+  for (const auto& value : residency_.values()) {
+    if (value->is_with_program && !value->readers.empty()) live.push_back(value.get());
+  }
+  for (Value* value : live) {
+    if (value->is_held) guard_.verify(*value);
+  }
+}
+
 Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
   look(false);
+  if (std::exchange(has_unverified_reads_, false)) verify_live_reads();
   policy_.set_cursor(saved_tick);
   // The loss has been computed, so the step has shown what it reads.
   if (!known_late_bytes_) keeper_.set_unknown_bytes(0);
@@ -368,6 +385,8 @@ Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
   if (!value.is_on_device()) navigator_.note_intervention();
   policy_.materialize(value);
   meet(value);
+  // Backward may write it too, and it may be asked for again.
+  if (is_learning_ && value.recipe != nullptr) guard_.fingerprint(value);
   if (is_in_step()) {
     recorder_.begin_op(kUnpackName, hash, background_bytes());
     finish_op(0, 0);

@@ -84,7 +84,7 @@ class Engine {
   /// Only in a step. Every begin_op that returns must be followed by end_op.
   void begin_op(OpCall& call);
   void end_op(const OpCall& call, OpResult result);
-  /// For a write outside a step: keeps what saved values rest on.
+  /// For a write that is no op of this engine's step: keeps what saved values rest on.
   void before_write(Value& value);
   /// The program is about to hand the storage to code that may write it unseen.
   void before_export(Value& value);
@@ -123,6 +123,7 @@ class Engine {
   void require_room(std::int64_t bytes);
   void reserve(std::int64_t bytes);
   void guard_reads(OpCall& call);
+  void verify_live_reads();
   Value& overwrite(Value& value);
   void add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_bytes);
   void finish_op(double seconds, std::int64_t rise_bytes);
@@ -146,6 +147,7 @@ class Engine {
   std::size_t next_small_look_ = 0;
   /// No known step is like this one, so its values are fingerprinted.
   bool is_learning_ = false;
+  bool has_unverified_reads_ = false;
   bool is_op_distrusted_ = false;
   bool has_evicted_ = false;
 };

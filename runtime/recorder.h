@@ -66,6 +66,7 @@ class Recorder {
   /// `rise_bytes` is the most that the op added to memory, overwritten values counted as freed.
   void end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted);
 
+  void note_released(const Value& value);
   void note_unsaved(const Value& value);
   void forbid_replay(const Value& value);
   /// Neither the op that made the value nor those that have read it may be replayed.
@@ -77,7 +78,6 @@ class Recorder {
   static constexpr planner::OpId kStillOpen = -2;
 
   void add_value(Value& value, planner::OpId producer, planner::OpId first);
-  void note_released(const Value& value);
   void distrust_op(planner::OpId op);
   [[nodiscard]] planner::Value* find(const Value& value);
 

@@ -38,7 +38,7 @@ Recipe& Residency::add_recipe(Recipe recipe) {
   for (Value* output : added.outputs) output->recipe = &added;
   for (Value* input : added.inputs) {
     input->readers.push_back(&added);
-    if (input->recipe == nullptr) update_hold(*input);
+    if (input->recipe == nullptr || input->fingerprint) update_hold(*input);
   }
   return added;
 }
@@ -109,7 +109,11 @@ void Residency::set_bytes(Value& value, std::int64_t bytes) {
 }
 
 void Residency::update_hold(Value& value) {
-  const bool is_wanted = value.is_needed() || value.is_held_by_plan || value.is_read_root();
+  // A later plan may keep it for its readers, so it gets a last look when the program lets go.
+  const bool awaits_last_look =
+      value.is_with_program && value.fingerprint && !value.readers.empty();
+  const bool is_wanted =
+      value.is_needed() || value.is_held_by_plan || value.is_read_root() || awaits_last_look;
   if (!is_wanted && value.is_on_host()) {
     value.copy.reset();
     value.is_arriving = false;

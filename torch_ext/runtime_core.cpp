@@ -1,5 +1,7 @@
 #include "torch_ext/runtime_core.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -111,6 +113,14 @@ bool RuntimeCore::begin_update(c10::ArrayRef<at::Tensor> parameters) {
   };
   if (std::ranges::none_of(parameters, is_ours)) return false;
   session->begin_update();
+  // Some optimizers write through pointers, so the update itself is taken for the write.
+  const c10::NoGradGuard as_the_optimizer;
+  for (const at::Tensor& parameter : parameters) {
+    runtime::Engine& engine = session->engine();
+    runtime::Value* value =
+        is_ours(parameter) ? engine.residency().find(identity_of(parameter)) : nullptr;
+    if (value != nullptr) engine.before_write(*value);
+  }
   ThreadState::find_or_make().make_current(session);
   return true;
 }

@@ -189,5 +189,8 @@ class BigGan(Workload):
 class BigGanGeneratorStep(BigGan):
     """Only the second half of the step, which holds both networks' activations."""
 
+    def draw(self, random: torch.Generator) -> Batch:
+        return super().draw(random)[1:]
+
     def train_step(self, batch: Batch) -> Tensor:
-        return self.generator_step(batch[1])
+        return self.generator_step(batch[0])

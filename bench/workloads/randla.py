@@ -76,7 +76,7 @@ class RandLaNet(Blocks):
         """`indices` are the neighbour, pooling and upsampling indices of each level in turn."""
         xyz = points.transpose(1, 2).unsqueeze(3)
         features = self.stem_norm(self.stem(points).transpose(1, 2).unsqueeze(3))
-        skips = []
+        skips: list[Tensor] = []
         for block, neighbours, pooling in zip(
             self.encoder, indices[::3], indices[1::3], strict=True
         ):

@@ -59,7 +59,7 @@ class OptimizerWatch:
             self._core.end_update(list(tensors_in(optimizer.state)))
 
 
-def _with_subclasses(kind: type) -> Iterator[type]:
+def _with_subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:
     yield kind
     for subclass in kind.__subclasses__():
         yield from _with_subclasses(subclass)

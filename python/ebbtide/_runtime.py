@@ -42,7 +42,8 @@ def _checked(option: str, amount: object) -> float | str | None:
     if amount is None or isinstance(amount, str):
         return amount
     if isinstance(amount, numbers.Real) and not isinstance(amount, bool):
-        return float(max(min(amount, 2**63), -1))  # type: ignore[call-overload]
+        # An int may be too large for a float; the range is checked in C++.
+        return float(max(min(amount, 2**63), -1) if isinstance(amount, int) else amount)
     raise TypeError(f'ebbtide: {option}: expected bytes or text such as "7GiB", not {amount!r}')
 
 

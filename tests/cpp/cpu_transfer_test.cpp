@@ -1,21 +1,12 @@
 #include "runtime/cpu_transfer.h"
 
-#include <list>
-
 #include "runtime/stopwatch.h"
 #include "tests/cpp/transfer_contract.h"
 
 namespace ebbtide::runtime {
 
-struct CpuMemory {
-  static bool available() { return true; }
+struct CpuMemory : HostMemoryAsDevice {
   static std::unique_ptr<TransferBackend> make() { return make_cpu_transfer(std::nullopt); }
-  void* upload(Bytes bytes) { return blocks.emplace_back(std::move(bytes)).data(); }
-  static Bytes download(void* data, std::size_t size) {
-    return {static_cast<std::byte*>(data), static_cast<std::byte*>(data) + size};
-  }
-
-  std::list<Bytes> blocks;
 };
 
 INSTANTIATE_TYPED_TEST_SUITE_P(Cpu, TransferContract, CpuMemory);

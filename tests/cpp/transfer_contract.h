@@ -4,6 +4,7 @@
 
 #include <gmock/gmock.h>
 
+#include <list>
 #include <vector>
 
 #include "runtime/transfer.h"
@@ -18,6 +19,17 @@ inline Bytes pattern(std::size_t size, std::size_t seed) {
     bytes[at] = static_cast<std::byte>(at * 31 + at / 251 + seed);
   return bytes;
 }
+
+/// The start of a fixture for a back end whose device memory is the host's.
+struct HostMemoryAsDevice {
+  static bool available() { return true; }
+  void* upload(Bytes bytes) { return blocks.emplace_back(std::move(bytes)).data(); }
+  static Bytes download(void* data, std::size_t size) {
+    return {static_cast<std::byte*>(data), static_cast<std::byte*>(data) + size};
+  }
+
+  std::list<Bytes> blocks;
+};
 
 template <typename Fixture>
 class TransferContract : public testing::Test {

@@ -1,8 +1,4 @@
 import gc
-import os
-
-# Keeps the profiler, which measures memory, from logging each start and stop.
-os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 import pytest
 
@@ -22,3 +18,5 @@ def _small_heap():
     """Each new runtime searches the heap for optimizers once, and these tests make thousands."""
     gc.collect()
     gc.freeze()
+    yield
+    gc.unfreeze()

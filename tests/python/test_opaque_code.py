@@ -101,6 +101,34 @@ def raw_write_after_saving(_, x):
     return result
 
 
+def raw_write_after_the_last_read(_, x):
+    # Dear to make and small, so that a plan would choose to keep it as a checkpoint.
+    shift = (x.detach().T @ x.detach()).sin()[0] * 1
+    result = x + shift
+    raw(shift)[:] = 9
+    return result
+
+
+class ScribbleInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raw(ctx.saved_tensors[0])[:] /= 2
+        return gradient
+
+
+def raw_write_in_backward(_, x):
+    x = x * 1
+    early = x.sin()
+    for _ in range(3):
+        early = early.sin()
+    return ScribbleInBackward.apply(x) + early
+
+
 def raw_fill_of_empty_memory(_, x):
     scale = torch.empty(ROWS, WIDTH)
     raw(scale)[:] = 3
@@ -124,6 +152,7 @@ FUNCTIONS = {
     "Function that does not": lambda _, x: RawDoubleInPlace.apply(x * 1, False),
     "unrepeatable custom op": lambda _, x: drifting(x),
     "write after saving": raw_write_after_saving,
+    "write in backward": raw_write_in_backward,
     "fill of empty memory": raw_fill_of_empty_memory,
     "tensor from a list": lambda _, x: x * torch.tensor([float(next(ticks) % 5)] * WIDTH),
     "racing writes": duplicate_indices,
@@ -143,6 +172,10 @@ def test_opaque_code(name, mode):
     check(lambda: counting_tower(FUNCTIONS[name]), mode, steps=4)
 
 
+def test_a_plan_does_not_checkpoint_on_what_is_written_after_its_last_read(mode):
+    check(lambda: tower(raw_write_after_the_last_read), mode, share=0.4)
+
+
 def test_a_numpy_buffer_that_is_refilled_before_backward(mode):
     def step(model, _):
         array = np.ones((1, WIDTH), np.float32)
@@ -153,6 +186,23 @@ def test_a_numpy_buffer_that_is_refilled_before_backward(mode):
         loss.backward()
 
     check(lambda: tower(lambda block, x: x + block.shift), mode, step)
+
+
+class RawSgd(torch.optim.SGD):
+    """Updates through pointers, as 8-bit optimizers do."""
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            raw(parameter)[:] -= 0.01 * raw(parameter.grad)
+
+
+def test_an_optimizer_that_writes_through_pointers_in_the_middle_of_a_step(mode):
+    def step(model, _):
+        plain_step(model)
+        RawSgd(model.parameters()).step()
+        plain_step(model)
+
+    check(tower, mode, step, share=0.4, explicit=True)
 
 
 def overwrite_by_pointer(bias):
@@ -178,7 +228,7 @@ def test_an_unseen_write_that_cannot_be_survived_is_a_clear_error(write, earlier
         write(block.second.bias)
     with pytest.raises(RuntimeError, match="has since been changed"):
         loss.backward()
-    assert_trains_exactly(model, RECOMPUTE)
+    assert_trains_exactly(ebbtide.wrap(model, **tight(RECOMPUTE)), RECOMPUTE)
 
 
 def through_a_subclass(_, x):

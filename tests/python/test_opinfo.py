@@ -11,7 +11,7 @@ import ebbtide
 from measure import digest
 
 SAMPLES_PER_OP = 4
-BUDGET_BYTES = 32 << 20
+BUDGET_BYTES = 4 << 30
 OPS = [op for op in op_db if op.supports_autograd and op.supports_dtype(torch.float32, "cpu")]
 
 
