@@ -27,13 +27,13 @@ add_subdirectory(planner)
 add_subdirectory(runtime)
 
 if(EBBTIDE_CUDA)
-  find_package(CUDAToolkit QUIET)
+  find_package(CUDAToolkit 12 QUIET)
 endif()
 if(EBBTIDE_CUDA AND TARGET CUDA::cudart_static)
   message(STATUS "Ebbtide: CUDA offload is built with CUDA Toolkit ${CUDAToolkit_VERSION}")
   add_subdirectory(cuda)
 elseif(EBBTIDE_CUDA)
-  message(WARNING "Ebbtide: no CUDA Toolkit was found, so this build cannot offload from a GPU. "
+  message(WARNING "Ebbtide: no CUDA Toolkit 12 or later was found, so this build cannot offload from a GPU. "
                   "Recomputation works on any device. Set CUDAToolkit_ROOT to add offload.")
 endif()
 

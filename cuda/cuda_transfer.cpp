@@ -1,11 +1,13 @@
 #include "cuda/cuda_transfer.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <utility>
 #include <vector>
 
+#include "cuda/device_scope.h"
+#include "cuda/driver.h"
 #include "cuda/handles.h"
+#include "cuda/link_probe.h"
 #include "cuda/stall_clock.h"
 
 namespace ebbtide::cuda {
@@ -14,41 +16,49 @@ namespace {
 using runtime::HostBlock;
 using runtime::HostExtent;
 
-// PCIe 3.0 x16, for when there is no memory to measure with.
-constexpr double kAssumedBytesPerSecond = 12e9;
-constexpr std::size_t kProbeBytes = 8 << 20;
-
 using PageableMemory = std::unique_ptr<void, decltype(&std::free)>;
 
 class CudaTransfer final : public runtime::TransferBackend {
  public:
   CudaTransfer(int device, std::optional<double> bytes_per_second, runtime::Warn warn)
-      : device_(device), bytes_per_second_(bytes_per_second), warn_(std::move(warn)) {
+      : device_(device), warn_(std::move(warn)) {
     const DeviceScope scope(device_);
     out_lane_ = make_side_stream();
     in_lane_ = make_side_stream();
     compute_mark_ = make_event(cudaEventDisableTiming);
+    int copy_engines = 0;
+    check(cudaDeviceGetAttribute(&copy_engines, cudaDevAttrAsyncEngineCount, device_),
+          "cudaDeviceGetAttribute");
+    is_duplex_ = copy_engines > 1;
+    // Now, while the card has room, and not in the middle of a step.
+    bytes_per_second_ =
+        bytes_per_second ? *bytes_per_second : measure_bytes_per_second(in_lane_.get());
   }
 
   ~CudaTransfer() override {
+    try {
+      // Releasing makes a context on the thread's device, if the thread has none.
+      teardown_scope_.emplace(device_);
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): the driver has gone.
+    }
     // The slabs must outlive every copy, and an awaited copy may still be running.
     drain(out_lane_.get());
     drain(in_lane_.get());
   }
 
   HostExtent allocate_slab(std::int64_t bytes) override {
-    const DeviceScope scope(device_);
     const auto size = static_cast<std::size_t>(bytes);
     void* slab = nullptr;
     if (pageable_slabs_.empty()) {
       try {
+        const DeviceScope scope(device_);
         check(cudaHostAlloc(&slab, size, cudaHostAllocDefault), "cudaHostAlloc");
         pinned_slabs_.emplace_back(slab);
         return {static_cast<std::byte*>(slab), size};
       } catch (const std::runtime_error& error) {
         warn_(std::string(error.what()) +
               "; offload goes on in pageable memory, which is slower. A smaller host_budget "
-              "avoids this.");
+              "avoids this; WSL2 pins far less than the host has.");
       }
     }
     slab = pageable_slabs_.emplace_back(std::malloc(size), &std::free).get();
@@ -56,6 +66,7 @@ class CudaTransfer final : public runtime::TransferBackend {
   }
 
   std::unique_ptr<runtime::Copy> copy_out(const void* device, const HostBlock& host) override {
+    const runtime::NamedRange range(&driver(), "ebbtide::offload");
     return start(out_lane_.get(), host, [&](HostExtent extent, std::size_t offset) {
       return cudaMemcpyAsync(extent.data(), static_cast<const std::byte*>(device) + offset,
                              extent.size(), cudaMemcpyDeviceToHost, out_lane_.get());
@@ -63,6 +74,7 @@ class CudaTransfer final : public runtime::TransferBackend {
   }
 
   std::unique_ptr<runtime::Copy> copy_in(void* device, const HostBlock& host) override {
+    const runtime::NamedRange range(&driver(), "ebbtide::prefetch");
     return start(in_lane_.get(), host, [&](HostExtent extent, std::size_t offset) {
       return cudaMemcpyAsync(static_cast<std::byte*>(device) + offset, extent.data(), extent.size(),
                              cudaMemcpyHostToDevice, in_lane_.get());
@@ -78,10 +90,8 @@ class CudaTransfer final : public runtime::TransferBackend {
     compute_ = stream;
   }
 
-  double bytes_per_second() override {
-    if (!bytes_per_second_) bytes_per_second_ = measure_link();
-    return *bytes_per_second_;
-  }
+  double bytes_per_second() override { return bytes_per_second_; }
+  [[nodiscard]] bool is_duplex() const override { return is_duplex_; }
 
   double stall_seconds() override {
     const DeviceScope scope(device_);
@@ -99,8 +109,7 @@ class CudaTransfer final : public runtime::TransferBackend {
     ~CudaCopy() override {
       try {
         await();
-      } catch (
-          const std::exception&) {  // NOLINT(bugprone-empty-catch): await has drained the lane.
+      } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the lane is drained.
       }
     }
 
@@ -109,7 +118,7 @@ class CudaTransfer final : public runtime::TransferBackend {
       if (!done) return;
       try {
         const DeviceScope scope(owner_.device_);
-        owner_.stalls_.timed_wait(done, owner_.compute_);
+        owner_.stalls_.time(owner_.compute_, [&] { wait_for(done, owner_.compute_); });
       } catch (const std::runtime_error&) {
         drain(lane_);
         throw;
@@ -143,10 +152,18 @@ class CudaTransfer final : public runtime::TransferBackend {
     try {
       // Out: the source is complete. In: the target block's earlier users have finished with it.
       order_after_compute(lane);
-      std::size_t offset = 0;
-      for (const HostExtent extent : host) {
-        check(copy_extent(extent, offset), "cudaMemcpyAsync");
-        offset += extent.size();
+      const auto copy_all = [&] {
+        std::size_t offset = 0;
+        for (const HostExtent extent : host) {
+          check(copy_extent(extent, offset), "cudaMemcpyAsync");
+          offset += extent.size();
+        }
+      };
+      // A pageable copy blocks the host, and compute runs dry meanwhile.
+      if (pageable_slabs_.empty()) {
+        copy_all();
+      } else {
+        stalls_.time(compute_, copy_all);
       }
       record(done, lane);
     } catch (const std::runtime_error&) {
@@ -156,37 +173,11 @@ class CudaTransfer final : public runtime::TransferBackend {
     return std::make_unique<CudaCopy>(*this, lane, std::move(done));
   }
 
-  /// The slower direction, second time round.
-  double measure_link() {
-    const DeviceScope scope(device_);
-    void* host = nullptr;
-    void* device = nullptr;
-    const bool has_host = cudaHostAlloc(&host, kProbeBytes, cudaHostAllocDefault) == cudaSuccess;
-    const PinnedMemory host_probe(has_host ? host : nullptr);
-    if (!has_host || cudaMalloc(&device, kProbeBytes) != cudaSuccess) {
-      static_cast<void>(cudaGetLastError());
-      return kAssumedBytesPerSecond;
-    }
-    const DeviceMemory device_probe(device);
-    const Event start = make_event(cudaEventDefault);
-    const Event end = make_event(cudaEventDefault);
-    const auto time_copy = [&](void* to, const void* from, cudaMemcpyKind kind) {
-      double seconds = 0;
-      for (int round = 0; round < 2; ++round) {
-        record(start, in_lane_.get());
-        check(cudaMemcpyAsync(to, from, kProbeBytes, kind, in_lane_.get()), "cudaMemcpyAsync");
-        record(end, in_lane_.get());
-        seconds = seconds_between(start, end);
-      }
-      return seconds;
-    };
-    const double seconds = std::max(time_copy(device, host, cudaMemcpyHostToDevice),
-                                    time_copy(host, device, cudaMemcpyDeviceToHost));
-    return seconds > 0 ? kProbeBytes / seconds : kAssumedBytesPerSecond;
-  }
-
+  /// First, so that it ends last.
+  std::optional<DeviceScope> teardown_scope_;
   int device_;
-  std::optional<double> bytes_per_second_;
+  double bytes_per_second_ = 0;
+  bool is_duplex_ = true;
   runtime::Warn warn_;
   /// Null is the legacy default stream, as in PyTorch.
   cudaStream_t compute_ = nullptr;

@@ -60,24 +60,4 @@ inline double seconds_between(const Event& start, const Event& end) {
   return milliseconds / 1e3;
 }
 
-/// Makes a device current for a scope.
-class DeviceScope {
- public:
-  explicit DeviceScope(int device) : device_(device) {
-    check(cudaGetDevice(&previous_), "cudaGetDevice");
-    if (previous_ != device_) check(cudaSetDevice(device_), "cudaSetDevice");
-  }
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope() {
-    if (previous_ != device_ && cudaSetDevice(previous_) != cudaSuccess) {
-      static_cast<void>(cudaGetLastError());
-    }
-  }
-
- private:
-  int device_;
-  int previous_ = 0;
-};
-
 }  // namespace ebbtide::cuda

@@ -13,12 +13,12 @@ bool has_happened(const Event& event) {
 
 }  // namespace
 
-void StallClock::timed_wait(const Event& done, cudaStream_t compute) {
+void StallClock::time(cudaStream_t compute, const std::function<void()>& hold_up) {
   while (!pending_.empty() && has_happened(pending_.front().end)) collect_oldest();
   if (spare_.empty())
     spare_.push_back({make_event(cudaEventDefault), make_event(cudaEventDefault)});
   record(spare_.back().start, compute);
-  wait_for(done, compute);
+  hold_up();
   record(spare_.back().end, compute);
   pending_.push_back(std::move(spare_.back()));
   spare_.pop_back();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "cuda/handles.h"
@@ -10,8 +11,8 @@ namespace ebbtide::cuda {
 /// Adds up how long the compute stream waits for copies, without making the host wait.
 class StallClock {
  public:
-  /// Makes `compute` wait for `done`, between two timed events.
-  void timed_wait(const Event& done, cudaStream_t compute);
+  /// Runs what holds `compute` up, between two timed events.
+  void time(cudaStream_t compute, const std::function<void()>& hold_up);
   /// Blocks until every wait so far is over.
   double seconds();
   void reset();

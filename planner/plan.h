@@ -10,10 +10,12 @@ namespace ebbtide::planner {
 
 /// The hardware, as far as a plan depends on it.
 struct DeviceProfile {
-  /// Each way; the two directions run side by side.
+  /// Each way.
   double link_bytes_per_second = 12e9;
   /// What starting one copy or one replay costs the compute stream.
   double action_seconds = 5e-6;
+  /// The two directions run side by side. With one copy engine they take turns.
+  bool is_link_duplex = true;
 
   [[nodiscard]] double copy_seconds(std::int64_t bytes) const {
     return static_cast<double>(bytes) / link_bytes_per_second;

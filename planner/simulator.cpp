@@ -44,7 +44,8 @@ Timing simulate(const Problem& problem, const Plan& plan) {
           start_copy(action->target, out_lane_free_at);
           break;
         case ActionKind::kFetch:
-          start_copy(action->target, in_lane_free_at);
+          start_copy(action->target,
+                     problem.device.is_link_duplex ? in_lane_free_at : out_lane_free_at);
           break;
         case ActionKind::kFree:
           await(action->target);

@@ -9,6 +9,7 @@ void BudgetKeeper::begin_step(std::int64_t first_tick, std::int64_t unknown_byte
   first_tick_ = first_tick;
   unknown_bytes_ = unknown_bytes;
   is_planned_ = false;
+  aim_bytes_ = device_.headroom().aim_bytes(budget_bytes_, 1);
   peak_bytes_ = device_.used_bytes();
 }
 
@@ -35,7 +36,7 @@ bool BudgetKeeper::evict_down_to(std::int64_t wished_bytes, std::int64_t require
 
 BudgetKeeper::Room BudgetKeeper::make_room(std::int64_t bytes) {
   const std::int64_t required_bytes = budget_bytes_ - bytes;
-  const std::int64_t wished_bytes = required_bytes - (is_planned_ ? 0 : unknown_bytes_);
+  const std::int64_t wished_bytes = aim_bytes_ - bytes - (is_planned_ ? 0 : unknown_bytes_);
   if (device_.used_bytes() <= wished_bytes) return {};
   const bool has_evicted = evict_down_to(wished_bytes, required_bytes);
   return {device_.used_bytes() <= required_bytes, has_evicted};

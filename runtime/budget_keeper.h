@@ -45,6 +45,7 @@ class BudgetKeeper {
   void set_is_planned(bool is_planned) { is_planned_ = is_planned; }
 
   Room make_room(std::int64_t bytes);
+  bool has_room(std::int64_t bytes) { return device_.used_bytes() + bytes <= aim_bytes_; }
   /// Evicts at least this much whatever the budget says, if it can. Returns whether anything went.
   bool shed(std::int64_t bytes);
 
@@ -68,6 +69,7 @@ class BudgetKeeper {
   std::int64_t budget_bytes_;
   std::function<void()> look_;
   std::function<bool(std::int64_t)> shed_elsewhere_;
+  std::int64_t aim_bytes_ = budget_bytes_;
   std::int64_t first_tick_ = 0;
   std::int64_t unknown_bytes_ = 0;
   std::int64_t peak_bytes_ = 0;

@@ -1,7 +1,9 @@
 // What the runtime needs from the framework that owns the tensors.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <span>
 #include <vector>
@@ -40,6 +42,21 @@ class Kernel {
   virtual std::vector<std::unique_ptr<Buffer>> replay(std::span<Buffer* const> inputs) = 0;
 };
 
+/// Reasons to stay below the budget.
+struct Headroom {
+  /// Above this level the device has proved to run short, whatever the budget.
+  std::int64_t ceiling_bytes = std::numeric_limits<std::int64_t>::max();
+  /// An op may take this much more than last time, through the allocator's rounding.
+  std::int64_t rounding_bytes = 0;
+
+  /// The level to aim for, with room for that many roundings.
+  [[nodiscard]] std::int64_t aim_bytes(std::int64_t budget_bytes, int roundings) const {
+    constexpr std::int64_t kMostRoundingsPerBudget = 48;
+    return std::min(budget_bytes, ceiling_bytes) -
+           roundings * std::min(rounding_bytes, budget_bytes / kMostRoundingsPerBudget);
+  }
+};
+
 class Device {
  public:
   virtual ~Device() = default;
@@ -48,6 +65,8 @@ class Device {
   virtual std::int64_t used_bytes() = 0;
   /// Called before anything is evicted, in case used_bytes() lags behind.
   virtual void recount() {}
+  /// It changes only between steps.
+  [[nodiscard]] virtual Headroom headroom() const { return {}; }
   /// Both return held buffers.
   virtual std::unique_ptr<Buffer> allocate(std::int64_t bytes) = 0;
   virtual std::unique_ptr<Buffer> clone(Buffer& source) = 0;

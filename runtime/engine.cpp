@@ -32,7 +32,7 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
           device, policy_, options_.limits.device_bytes, [this] { look(true); },
           options_.shed_elsewhere),
       follower_(residency_, policy_, recorder_),
-      navigator_(follower_, PlanSource(residency_, options_.limits, options_.warn)) {}
+      navigator_(follower_, PlanSource(device, residency_, options_.limits, options_.warn)) {}
 
 void Engine::begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes) {
   residency_.stats() = {};
@@ -385,6 +385,8 @@ Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
   if (!value.is_on_device()) navigator_.note_intervention();
   policy_.materialize(value);
   meet(value);
+  // If it has stayed so far it was kept, whatever becomes of it once backward has read it.
+  value.counts_as_kept = false;
   // Backward may write it too, and it may be asked for again.
   if (is_learning_ && value.recipe != nullptr) guard_.fingerprint(value);
   if (is_in_step()) {

@@ -16,6 +16,8 @@ struct KnownStep {
   std::optional<planner::Plan> plan;
   /// Set once planning was tried: the memory in use at the opening of the step it was tried for.
   std::optional<std::int64_t> planned_opening_bytes;
+  /// And the level that it aimed for.
+  std::int64_t planned_aim_bytes = 0;
   /// As far as is known, it fits with nothing evicted; then so does any smaller step like it.
   bool is_ample = false;
   /// How often its plan has proved wrong, so that it was recorded anew.

@@ -43,7 +43,7 @@ void take_warm_times(planner::Graph& graph) {
 }  // namespace
 
 bool PlanSource::is_up_to_date(const KnownStep& step, std::int64_t opening_bytes) const {
-  if (!step.planned_opening_bytes) return false;
+  if (!step.planned_opening_bytes || step.planned_aim_bytes != aim_bytes()) return false;
   const std::int64_t growth_bytes = opening_bytes - *step.planned_opening_bytes;
   if (step.plan && step.plan->peak_bytes + growth_bytes > limits_.device_bytes) return false;
   return step.is_ample || -growth_bytes < limits_.device_bytes / kSparesPerBudget;
@@ -55,11 +55,14 @@ void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effo
   shift_background(problem.graph, opening_bytes - step.recording.opening_bytes);
   step.recording.opening_bytes = opening_bytes;
   step.planned_opening_bytes = opening_bytes;
+  step.planned_aim_bytes = aim_bytes();
   step.plan.reset();
   HostPool* pool = residency_.host_pool();
   problem.limits.host_bytes = pool == nullptr ? 0 : pool->budget_bytes();
-  if (pool != nullptr)
+  if (pool != nullptr) {
     problem.device.link_bytes_per_second = residency_.transfer()->bytes_per_second();
+    problem.device.is_link_duplex = residency_.transfer()->is_duplex();
+  }
 
   try {
     planner::validate(problem.graph);
@@ -67,10 +70,10 @@ void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effo
     double step_seconds = 0;
     for (const planner::Op& op : problem.graph.ops) step_seconds += op.seconds;
     if (step_seconds < kShortestRefinedStepSeconds) effort = planner::Effort::kQuick;
-    step.is_ample = planner::plain_peak_bytes(problem) <= limits_.device_bytes;
+    step.is_ample = planner::plain_peak_bytes(problem) <= aim_bytes();
     if (!step.is_ample) {
-      problem.limits.device_bytes -=
-          (1 + step.failures) * (limits_.device_bytes / kMarginsPerBudget);
+      problem.limits.device_bytes =
+          aim_bytes() - (1 + step.failures) * (limits_.device_bytes / kMarginsPerBudget);
       step.plan = planner::make_plan(problem, effort);
       problem.limits.device_bytes = limits_.device_bytes;
     }

@@ -145,9 +145,9 @@ bool Residency::copy_out(Value& value) {
   value.host = std::move(*block);
   try {
     value.copy = transfer_->copy_out(value.buffer->data(), value.host);
-  } catch (...) {
-    release_host(value);
-    throw;
+  } catch (const std::runtime_error& error) {
+    give_up_copy_out(value, error);
+    return false;
   }
   stats_.offloaded_bytes += value.bytes;
   return true;
@@ -171,10 +171,14 @@ void Residency::finish_copy(Value& value) {
       take_buffer(value);
       throw;
     }
-    release_host(value);
-    has_copy_failed_ = true;
-    warn_(std::string("a copy to the host failed, so this step offloads no more: ") + error.what());
+    give_up_copy_out(value, error);
   }
+}
+
+void Residency::give_up_copy_out(Value& value, const std::exception& error) {
+  release_host(value);
+  has_copy_failed_ = true;
+  warn_(std::string("a copy to the host failed, so this step offloads no more: ") + error.what());
 }
 
 void Residency::await(Value& value) {

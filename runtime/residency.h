@@ -83,6 +83,7 @@ class Residency {
   void place(Value& value, std::unique_ptr<Buffer> buffer, bool is_held);
   void update_lists(Value& value);
   void finish_copy(Value& value);
+  void give_up_copy_out(Value& value, const std::exception& error);
   void release_host(Value& value);
   /// The values that lose their recipes if the root goes.
   std::vector<Value*> dependents(Value& root);

@@ -42,8 +42,10 @@ class TransferBackend {
 
   /// Names the stream that compute is submitted to from now on, where the device has streams.
   virtual void set_compute_stream(void* native_stream) = 0;
-  /// Each way. The first call may take a measurement.
+  /// Each way. It never waits for the device.
   virtual double bytes_per_second() = 0;
+  /// The two lanes can run at the same time.
+  [[nodiscard]] virtual bool is_duplex() const { return true; }
   /// How long compute has waited in Copy::await since the last reset. May wait for the device.
   virtual double stall_seconds() = 0;
   /// Never waits.

@@ -22,9 +22,8 @@ if(TARGET ebbtide_cuda)
   ebbtide_add_test(cuda_tests
     SOURCES cpp/cuda_transfer_test.cpp
     LIBRARIES ebbtide_cuda CUDA::cudart_static)
-  ebbtide_add_test(cuda_fault_tests
-    SOURCES cpp/cuda_fault_test.cpp cpp/cuda_runtime_double.cpp
-    LIBRARIES ebbtide_cuda CUDA::toolkit)
+  add_subdirectory(virtual)
+  ebbtide_add_test(cuda_double_tests SOURCES cpp/cuda_double_test.cpp LIBRARIES virtual_machine)
 endif()
 
 if(TARGET ebbtide_torch)

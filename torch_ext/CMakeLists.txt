@@ -1,7 +1,8 @@
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 add_library(ebbtide_torch SHARED
-  accelerator_device.cpp budget_message.cpp captured_op.cpp cpu_device.cpp cpu_ledger.cpp
+  accelerator_device.cpp allocator_watch.cpp budget_message.cpp captured_op.cpp cpu_device.cpp
+  cpu_ledger.cpp drivers.cpp op_forecast.cpp
   holdings.cpp managed_device.cpp marks.cpp numeric_flags.cpp op_capture.cpp op_traits.cpp
   random_state.cpp recorded_op.cpp runtime.cpp runtime_core.cpp save_interception.cpp
   saved_tensor.cpp session.cpp settings.cpp state_finder.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp)
@@ -22,5 +23,6 @@ if(TARGET ebbtide_cuda)
   # The static runtime loads the driver only when it is first called, so the library also loads
   # where there is none. Its symbols stay hidden from the runtime that torch brings.
   target_link_libraries(ebbtide_torch PRIVATE ebbtide_cuda CUDA::cudart_static)
-  target_link_options(ebbtide_torch PRIVATE LINKER:--exclude-libs,libcudart_static.a)
+  target_link_options(ebbtide_torch PRIVATE
+    LINKER:--exclude-libs,libcudart_static.a:libebbtide_cuda.a)
 endif()

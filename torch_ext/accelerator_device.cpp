@@ -1,25 +1,21 @@
-// Written on c10's device-generic interfaces. Only make_transfer knows of CUDA.
+// Written on c10's device-generic interfaces and runtime::Driver: nothing here knows of CUDA.
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <span>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "runtime/hash.h"
-#include "torch_ext/managed_device.h"
+#include "torch_ext/allocator_watch.h"
+#include "torch_ext/drivers.h"
+#include "torch_ext/op_forecast.h"
 #include "torch_ext/op_traits.h"
 #include "torch_ext/storage_buffer.h"
 #include "torch_ext/torch_internals.h"
-
-#ifdef EBBTIDE_HAS_CUDA
-#include "cuda/cuda_transfer.h"
-#endif
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -27,58 +23,18 @@ namespace {
 // For fragmentation, and for what libraries allocate outside torch's allocator.
 constexpr std::int64_t kSmallestMarginBytes = std::int64_t{512} << 20;
 constexpr std::int64_t kMarginsPerDevice = 16;
-constexpr std::size_t kMostKnownOps = 1 << 16;
+// The allocator hands out up to 1 MiB more than a large tensor asks for, and an op makes a few.
+constexpr std::int64_t kRoundingBytes = std::int64_t{4} << 20;
 // Only the online policy uses these, and only to compare one op with another and with a copy.
 constexpr double kGuessedBytesPerSecond = 300e9;
 constexpr double kGuessedHeavySlowdown = 10;
-
-std::int64_t element_bytes(const at::Tensor& tensor) {
-  if (!tensor.defined() || !is_plain(tensor)) return 0;
-  return std::min<std::int64_t>(tensor.numel() * tensor.element_size(),
-                                static_cast<std::int64_t>(tensor.storage().nbytes()));
-}
-
-c10::IValue on_meta(const c10::IValue& argument) {
-  if (argument.isDevice()) return c10::Device(c10::kMeta);
-  if (argument.isTensor()) {
-    const at::Tensor& tensor = argument.toTensor();
-    if (!tensor.defined() || (tensor.is_cpu() && tensor.dim() == 0)) return argument;
-    return tensor.new_empty_strided(tensor.sizes(), tensor.strides(),
-                                    tensor.options().device(c10::kMeta));
-  }
-  if (!argument.isTensorList() && !argument.isOptionalTensorList()) return argument;
-  c10::impl::GenericList list = argument.toList().copy();
-  for (std::size_t index = 0; index < list.size(); ++index)
-    list.set(index, on_meta(list.get(index)));
-  return list;
-}
-
-/// The size of the op's new outputs, where a run on shapes alone can tell.
-std::optional<std::int64_t> output_bytes_from_shapes(const OpSite& site) {
-  if (!site.traits.name.starts_with("aten::")) return std::nullopt;
-  if (!site.traits.written.empty()) return 0;
-  try {
-    const BareDispatch bare;
-    torch::jit::Stack stack;
-    for (const c10::IValue& argument : site.arguments) stack.push_back(on_meta(argument));
-    site.op.callBoxed(stack);
-    std::int64_t bytes = 0;
-    for (const c10::IValue& result : stack) {
-      for_each_tensor(result, [&](const at::Tensor& tensor, int) {
-        if (tensor.defined()) bytes += tensor.numel() * tensor.element_size();
-      });
-    }
-    return bytes;
-  } catch (const std::exception&) {
-    return std::nullopt;
-  }
-}
 
 class AcceleratorDevice final : public ManagedDevice {
  public:
   explicit AcceleratorDevice(c10::Device device)
       : ManagedDevice(device),
         allocator_(c10::getDeviceAllocator(device.type())),
+        driver_(find_driver(device.type())),
         streams_(device.type()),
         home_(streams_.getStream(device)) {}
 
@@ -96,52 +52,59 @@ class AcceleratorDevice final : public ManagedDevice {
     return ours_bytes - std::min(margin_bytes, ours_bytes / 4);
   }
 
-  std::unique_ptr<runtime::TransferBackend> make_transfer([[maybe_unused]] const Settings& settings,
+  std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
                                                           const runtime::Warn& warn) override {
     std::string reason = "it needs a CUDA device, and a build that found the CUDA Toolkit";
-#ifdef EBBTIDE_HAS_CUDA
     try {
-      if (torch_device().is_cuda()) {
-        return cuda::make_cuda_transfer(torch_device().index(), settings.link_bytes_per_second,
-                                        warn);
+      if (driver_ != nullptr) {
+        return driver_->make_transfer(torch_device().index(), settings.link_bytes_per_second, warn);
       }
     } catch (const std::runtime_error& error) {
       reason = error.what();
     }
-#endif
     warn("offload is off: " + reason + ". Pass host_budget=0 to silence this.");
     return nullptr;
   }
 
   void begin_step(runtime::TransferBackend* transfer) override {
-    home_ = streams_.getStream(torch_device());
+    home_ = current_stream();
     if (transfer != nullptr) transfer->set_compute_stream(home_.native_handle());
     timed_count_ = 0;
+    step_key_ = 0;
+    checked_reserved_bytes_ = 0;
+    watch_.begin_step(stats());
   }
 
-  std::int64_t used_bytes() override {
-    return allocated().current;
+  void end_step(std::int64_t peak_bytes) override {
+    watch_.end_step(stats(), peak_bytes, step_key_);
+    watch_.begin_step(stats());
+  }
+
+  std::int64_t used_bytes() override { return stats().allocated_bytes[0].current; }
+  [[nodiscard]] runtime::Headroom headroom() const override {
+    return {watch_.ceiling_bytes(), kRoundingBytes};
   }
   /// The allocator's total has it already.
-  std::int64_t charge(const c10::Storage& /*storage*/) override {
-    return 0;
-  }
+  std::int64_t charge(const c10::Storage& /*storage*/) override { return 0; }
 
-  [[nodiscard]] std::optional<c10::Stream> home_stream() const override {
-    return home_;
-  }
-  [[nodiscard]] bool is_on_home_stream() const override {
-    return streams_.getStream(torch_device()) == home_;
+  [[nodiscard]] const runtime::Driver* driver() const override { return driver_; }
+  [[nodiscard]] std::optional<c10::Stream> home_stream() const override { return home_; }
+  [[nodiscard]] bool is_on_home_stream() const override { return current_stream() == home_; }
+
+  void follow_home_stream() override {
+    if (is_on_home_stream()) return;
+    c10::Event caught_up(torch_device().type());
+    caught_up.record(home_);
+    caught_up.block(current_stream());
   }
 
   void hand_over(const c10::Storage& storage) override {
-    const c10::Stream current = streams_.getStream(torch_device());
-    if (current == home_) return;
-    c10::Event rebuilt(torch_device().type());
-    rebuilt.record(home_);
-    rebuilt.block(current);
-    allocator_->recordStream(storage.data_ptr(), current);
+    if (is_on_home_stream()) return;
+    follow_home_stream();
+    record_use(storage, current_stream());
   }
+
+  void take_in(const c10::Storage& storage) override { record_use(storage, home_); }
 
   /// Sums 64-bit words in a prime number of columns, so that moved words are noticed too.
   std::uint64_t fingerprint(runtime::Buffer& buffer) override {
@@ -171,54 +134,32 @@ class AcceleratorDevice final : public ManagedDevice {
   }
 
   OpExpectation expect_op(const OpSite& site) override {
-    op_key_ = site.traits.hash;
-    input_bytes_ = 0;
-    for (const c10::IValue& argument : site.arguments) {
-      if (argument.isInt()) op_key_ = runtime::mix(op_key_, argument.toInt());
-      if (argument.isIntList()) {
-        for (const c10::IValue& size : argument.toListRef())
-          op_key_ = runtime::mix(op_key_, size.toInt());
-      }
-      for_each_tensor(argument, [&](const at::Tensor& tensor, int) {
-        input_bytes_ += element_bytes(tensor);
-        if (element_bytes(tensor) == 0) return;
-        op_key_ = runtime::mix(op_key_, tensor.element_size() + (tensor.is_contiguous() ? 32 : 0));
-        for (const std::int64_t size : tensor.sizes()) op_key_ = runtime::mix(op_key_, size);
-      });
-    }
+    const OpExpectation expectation = forecast_.expect(site);
+    step_key_ = runtime::mix(step_key_, forecast_.op_key());
     is_heavy_ = site.traits.is_heavy;
     is_timed_ = !site.is_planned;
-    if (const auto known = known_ops_.find(op_key_); known != known_ops_.end()) {
-      // A size that depends on the data is certain of nothing.
-      const bool is_dynamic = site.op.hasTag(at::Tag::dynamic_output_shape);
-      return {known->second.likely_bytes, is_dynamic ? 0 : known->second.certain_bytes};
-    }
-    if (site.is_planned) return {};
-    // Workspace comes unannounced: allow for a copy of the inputs, or of the outputs.
-    const std::optional<std::int64_t> certain_bytes = output_bytes_from_shapes(site);
-    const std::int64_t output_bytes = certain_bytes.value_or(input_bytes_);
-    return {output_bytes + (site.traits.is_pointwise ? 0 : std::max(input_bytes_, output_bytes)),
-            certain_bytes.value_or(0)};
+    return expectation;
   }
 
   void start_op(planner::OpId op) override {
-    before_op_ = allocated();
+    const AllocatorWatch::Stats now = stats();
+    before_op_ = now.allocated_bytes[0];
+    if (now.reserved_bytes[0].current > checked_reserved_bytes_) {
+      stop_spilling();
+      before_op_ = stats().allocated_bytes[0];
+    }
     if (!is_timed_) return;
     if (timed_count_ == timed_.size()) timed_.emplace_back(torch_device().type());
     timed_[timed_count_].op = op;
-    timed_[timed_count_].start.record(streams_.getStream(torch_device()));
+    timed_[timed_count_].start.record(home_);
   }
 
-  OpMeasurement finish_op() override {
-    if (is_timed_) timed_[timed_count_++].end.record(streams_.getStream(torch_device()));
-    // Resetting the allocator's peak would spoil it for the user, so the rise is bounded instead:
-    // by all that the op allocated, and by the peak so far. It is exact when the op sets a peak.
-    const c10::CachingAllocator::Stat after = allocated();
-    const std::int64_t rise_bytes = std::max<std::int64_t>(
-        std::min(after.allocated - before_op_.allocated, after.peak - before_op_.current), 0);
-    if (known_ops_.size() >= kMostKnownOps) known_ops_.clear();
-    known_ops_[op_key_] = {rise_bytes, after.peak > before_op_.peak ? rise_bytes : 0};
-    const double seconds = static_cast<double>(input_bytes_ + rise_bytes) / kGuessedBytesPerSecond;
+  OpMeasurement finish_op(std::int64_t output_bytes) override {
+    if (is_timed_) timed_[timed_count_++].end.record(home_);
+    const std::int64_t rise_bytes =
+        forecast_.learn(before_op_, stats().allocated_bytes[0], output_bytes);
+    const double seconds =
+        static_cast<double>(forecast_.input_bytes() + rise_bytes) / kGuessedBytesPerSecond;
     return {seconds * (is_heavy_ ? kGuessedHeavySlowdown : 1), rise_bytes,
             before_op_.current + rise_bytes};
   }
@@ -231,7 +172,7 @@ class AcceleratorDevice final : public ManagedDevice {
   }
 
   std::int64_t take_unseen_peak_bytes() override {
-    const c10::CachingAllocator::Stat now = allocated();
+    const c10::CachingAllocator::Stat now = stats().allocated_bytes[0];
     return now.peak > std::exchange(known_peak_bytes_, now.peak) ? now.peak : now.current;
   }
 
@@ -245,29 +186,62 @@ class AcceleratorDevice final : public ManagedDevice {
     c10::Event end;
   };
 
-  c10::CachingAllocator::Stat allocated() {
-    return allocator_->getDeviceStats(torch_device().index()).allocated_bytes[0];
+  AllocatorWatch::Stats stats() { return allocator_->getDeviceStats(torch_device().index()); }
+  [[nodiscard]] c10::Stream current_stream() const { return streams_.getStream(torch_device()); }
+
+  void record_use(const c10::Storage& storage, c10::Stream stream) {
+    // Not every allocator tolerates memory that is not its own.
+    if (storage.allocator() == allocator_) allocator_->recordStream(storage.data_ptr(), stream);
+  }
+
+  bool is_spilling() {
+    const auto [free_bytes, total_bytes] = allocator_->getMemoryInfo(torch_device().index());
+    checked_reserved_bytes_ = stats().reserved_bytes[0].current;
+    return free_bytes == 0 || checked_reserved_bytes_ + free_bytes > total_bytes;
+  }
+
+  /// Some drivers take host memory when the card is full, and so the allocator never flushes its
+  /// cache and never refuses. Steps then crawl. This does both in its place.
+  void stop_spilling() {
+    for (int attempt = 0; is_spilling(); ++attempt) {
+      if (attempt > 0 && !relieve_for(attempt - 1)) return;
+      watch_.note_own_flush(attempt == 0);
+      allocator_->emptyCache();
+    }
   }
 
   c10::DeviceAllocator* allocator_;
+  const runtime::Driver* driver_;
   c10::impl::VirtualGuardImpl streams_;
   c10::Stream home_;
+  OpForecast forecast_;
+  AllocatorWatch watch_;
+  std::uint64_t step_key_ = 0;
   std::int64_t known_peak_bytes_ = 0;
-  /// By op and shapes.
-  std::unordered_map<std::uint64_t, OpExpectation> known_ops_;
+  std::int64_t checked_reserved_bytes_ = 0;
   /// The first `timed_count_` belong to this step; the rest are spare.
   std::vector<TimedOp> timed_;
   std::size_t timed_count_ = 0;
 
   // The running op.
-  std::uint64_t op_key_ = 0;
-  std::int64_t input_bytes_ = 0;
   c10::CachingAllocator::Stat before_op_;
   bool is_heavy_ = false;
   bool is_timed_ = false;
 };
 
 }  // namespace
+
+void refuse_graph_capture(c10::Device device) {
+  if (device.is_cpu()) return;
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  const runtime::Driver* driver = find_driver(device.type());
+  const bool is_capturing = driver != nullptr ? driver->is_capturing(stream.native_handle())
+                                              : is_known_to_capture(stream);
+  TORCH_CHECK(!is_capturing,
+              "ebbtide: a step cannot be captured into a CUDA graph, because Ebbtide decides on "
+              "the host what to evict while the step runs. Unwrap the model to capture it, or "
+              "compile it without mode=\"reduce-overhead\".");
+}
 
 std::unique_ptr<ManagedDevice> make_accelerator_device(c10::Device device) {
   return std::make_unique<AcceleratorDevice>(device);

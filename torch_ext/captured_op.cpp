@@ -80,8 +80,11 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
   ManagedDevice& device = session_->device();
   const OpSite site{op_, traits_, torch::jit::last(stack, op_.schema().arguments().size()),
                     engine.is_following_plan()};
+  refuse_graph_capture(device.torch_device());
   describe_call(site);
   engine.begin_op(call_);
+  // Replays and copies of old contents, which the program knows nothing of, must read first.
+  if (!call_.writes.empty()) device.follow_home_stream();
 
   DeferredSaves saves(session_);
   std::unique_ptr<RecordedOp> kernel;
@@ -199,16 +202,29 @@ void CapturedOp::add_slot(std::size_t index, runtime::Value* value) {
 
 void CapturedOp::call_kernel(torch::jit::Stack& stack, std::optional<RandomState>& random_state) {
   ManagedDevice& device = session_->device();
-  const planner::OpId id = session_->engine().op_count() - 1;
-  // The CPU allocator tries again by itself. An op that may have written, or that is not torch's
-  // own, cannot be run twice.
+  const auto launch = [&, id = session_->engine().op_count() - 1] {
+    device.start_op(id);
+    op_.redispatchBoxed(keys_, &stack);
+  };
+  // The CPU allocator tries again by itself.
+  if (device.torch_device().is_cpu()) return launch();
+  // An op that may have written, or that is not torch's own, cannot be run twice. So its memory is
+  // found first, and left in the allocator's cache.
   const auto writes_more_than_statistics = [](const OpTensors::Place& place) {
     return place.is_written && !place.is_statistic;
   };
-  if (device.torch_device().is_cpu() || !traits_.name.starts_with("aten::") ||
+  if (!traits_.name.starts_with("aten::") ||
       std::ranges::any_of(tensors_.places, writes_more_than_statistics)) {
-    device.start_op(id);
-    return op_.redispatchBoxed(keys_, &stack);
+    if (call_.likely_bytes > 0 && session_->engine().keeper().has_room(call_.likely_bytes)) {
+      device.try_to_cache(call_.likely_bytes);
+    }
+    return launch();
+  }
+  // Batch norm may have updated its statistics by the time that it runs out.
+  c10::SmallVector<at::Tensor, 2> statistics;
+  for (const at::Tensor& statistic : tensors_.written) {
+    const BareDispatch bare;
+    statistics.push_back(device.with_retries([&] { return statistic.clone(); }));
   }
   const torch::jit::Stack arguments = stack;
   bool is_retry = false;
@@ -216,18 +232,19 @@ void CapturedOp::call_kernel(torch::jit::Stack& stack, std::optional<RandomState
     if (std::exchange(is_retry, true)) {
       stack = arguments;
       if (random_state) random_state->rewind();
+      const BareDispatch bare;
+      for (std::size_t at = 0; at < statistics.size(); ++at)
+        tensors_.written[at].copy_(statistics[at]);
     }
-    device.start_op(id);
-    op_.redispatchBoxed(keys_, &stack);
+    launch();
   });
 }
 
 runtime::OpResult CapturedOp::adopt_results(const torch::jit::Stack& stack,
                                             std::unique_ptr<RecordedOp> kernel) {
   runtime::Engine& engine = session_->engine();
-  const OpMeasurement measured = session_->device().finish_op();
-  if (measured.peak_bytes) engine.keeper().note_peak(*measured.peak_bytes);
-  runtime::OpResult result{.seconds = measured.seconds, .rise_bytes = measured.rise_bytes};
+  runtime::OpResult result;
+  std::int64_t output_bytes = 0;
   std::int32_t position = -1;
   for (const c10::IValue& returned : torch::jit::last(stack, op_.schema().returns().size())) {
     for_each_tensor(returned, [&](const at::Tensor& tensor, int) {
@@ -241,8 +258,14 @@ runtime::OpResult CapturedOp::adopt_results(const torch::jit::Stack& stack,
       result.outputs.push_back(
           &engine.residency().adopt(std::make_unique<StorageBuffer>(tensor), false));
       if (kernel) kernel->add_output(position, storage_bytes(tensor));
+      if (!is_on_home_stream_) session_->device().take_in(tensor.storage());
+      output_bytes += storage_bytes(tensor);
     });
   }
+  const OpMeasurement measured = session_->device().finish_op(output_bytes);
+  if (measured.peak_bytes) engine.keeper().note_peak(*measured.peak_bytes);
+  result.seconds = measured.seconds;
+  result.rise_bytes = measured.rise_bytes;
   result.kernel = std::move(kernel);
   return result;
 }

@@ -65,7 +65,9 @@ class CpuDevice final : public ManagedDevice {
   }
 
   void start_op(planner::OpId /*op*/) override { running_ = {}; }
-  OpMeasurement finish_op() override { return {.seconds = running_.seconds()}; }
+  OpMeasurement finish_op(std::int64_t /*output_bytes*/) override {
+    return {.seconds = running_.seconds()};
+  }
 
  private:
   /// Memory from NumPy, a mapped file or another process.

@@ -24,6 +24,13 @@ std::unique_ptr<runtime::Buffer> ManagedDevice::allocate(std::int64_t bytes) {
       c10::StorageImpl::use_byte_size_t(), bytes, std::move(data), allocator, true, device_)));
 }
 
+void ManagedDevice::try_to_cache(std::int64_t bytes) {
+  try {
+    allocate(bytes);
+  } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): the op may need less.
+  }
+}
+
 std::unique_ptr<runtime::Buffer> ManagedDevice::clone(runtime::Buffer& source) {
   const c10::Storage from = storage_of(source);
   std::unique_ptr<runtime::Buffer> copy = allocate(static_cast<std::int64_t>(from.nbytes()));

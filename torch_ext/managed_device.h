@@ -11,7 +11,7 @@
 
 #include "planner/graph.h"
 #include "runtime/device.h"
-#include "runtime/transfer.h"
+#include "runtime/driver.h"
 #include "torch_ext/settings.h"
 
 namespace c10 {
@@ -65,15 +65,23 @@ class ManagedDevice : public runtime::Device {
 
   /// Starts counting afresh, and takes the current stream as the step's own.
   virtual void begin_step(runtime::TransferBackend* transfer) = 0;
+  virtual void end_step(std::int64_t /*peak_bytes*/) {}
   /// Counts a storage that the step did not allocate. Returns the bytes that this added.
   virtual std::int64_t charge(const c10::Storage& storage) = 0;
 
   /// Where the CPU allocator books what it allocates for the step; null on an accelerator.
   [[nodiscard]] virtual std::shared_ptr<Account> account() const { return nullptr; }
 
+  [[nodiscard]] virtual const runtime::Driver* driver() const { return nullptr; }
+
   /// The step's own stream, on which all replays run; nothing for a device without streams.
   [[nodiscard]] virtual std::optional<c10::Stream> home_stream() const { return std::nullopt; }
   [[nodiscard]] virtual bool is_on_home_stream() const { return true; }
+  /// Orders the current stream after all that the step's own has been given.
+  virtual void follow_home_stream() {}
+  /// The storage may belong to another stream, which reuses it as soon as it is freed. The runtime
+  /// frees it at other times than the program would, so the program's own ordering is not enough.
+  virtual void take_in(const c10::Storage& /*storage*/) {}
   /// Makes a storage that was just rebuilt safe to use on the current stream.
   virtual void hand_over(const c10::Storage& /*storage*/) {}
 
@@ -81,13 +89,16 @@ class ManagedDevice : public runtime::Device {
   virtual OpExpectation expect_op(const OpSite& site) = 0;
   /// Again for each attempt at the op.
   virtual void start_op(planner::OpId op) = 0;
-  virtual OpMeasurement finish_op() = 0;
+  virtual OpMeasurement finish_op(std::int64_t output_bytes) = 0;
   virtual void complete_times(planner::Graph& /*graph*/) {}
   /// The most in use between two calls, as far as the engine has not seen it.
   virtual std::int64_t take_unseen_peak_bytes() { return 0; }
 
   std::unique_ptr<runtime::Buffer> allocate(std::int64_t bytes) final;
   std::unique_ptr<runtime::Buffer> clone(runtime::Buffer& source) final;
+
+  /// Evicts until the allocator has one free block of this size, if that can be had.
+  void try_to_cache(std::int64_t bytes);
 
   /// Runs `work`, and again after evicting for as long as the device is really out of memory.
   template <typename Work>
@@ -101,12 +112,17 @@ class ManagedDevice : public runtime::Device {
     }
   }
 
- private:
+ protected:
+  /// Frees more with each attempt. False if nothing can go.
   bool relieve_for(int attempt);
 
+ private:
   c10::Device device_;
   Relieve relieve_;
 };
+
+/// Throws c10::Error if the device's current stream is being captured into a graph.
+void refuse_graph_capture(c10::Device device);
 
 std::unique_ptr<ManagedDevice> make_cpu_device();
 std::unique_ptr<ManagedDevice> make_accelerator_device(c10::Device device);

@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "torch_ext/host_language.h"
-#include "torch_ext/torch_internals.h"
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -20,8 +19,9 @@ at::Generator snapshot_of(at::Generator& generator) {
 void copy_state(at::Generator& from, at::Generator& to) {
   const std::lock_guard lock(to.mutex());
   if (!to.device().is_cpu()) {
-    const BareDispatch bare;
-    to.set_state(from.get_state());
+    // Setting a seed, even the same one, makes cuDNN's RNNs draw a new dropout state.
+    if (to.current_seed() != from.current_seed()) to.set_current_seed(from.current_seed());
+    to.set_offset(from.get_offset());
     return;
   }
   // get_state would allocate a tensor, and that is memory on the managed device.
@@ -43,13 +43,27 @@ void RandomState::rewind() {
   copy_state(snapshot_, generator_);
 }
 
-RandomState::Loan::Loan(RandomState& state)
-    : turn_(take_turn()), state_(state), present_(snapshot_of(state.generator_)) {
-  state_.rewind();
+RandomState::Loan::Loan(RandomState& state) : turn_(take_turn()), state_(state) {
+  at::Generator& generator = state.generator_;
+  if (generator.device().is_cpu() || generator.current_seed() == state.snapshot_.current_seed()) {
+    present_ = snapshot_of(generator);
+    state_.rewind();
+    return;
+  }
+  // Swaps whole states, which is the one way to change the seed with no other effect.
+  const std::lock_guard lock(generator.mutex());
+  present_ = generator.graphsafe_get_state();
+  generator.graphsafe_set_state(state.fork());
+  is_swapped_ = true;
 }
 
 RandomState::Loan::~Loan() {
-  copy_state(present_, state_.generator_);
+  if (is_swapped_) {
+    const std::lock_guard lock(state_.generator_.mutex());
+    state_.generator_.graphsafe_set_state(present_);
+  } else {
+    copy_state(present_, state_.generator_);
+  }
 }
 
 std::unique_lock<std::recursive_mutex> RandomState::take_turn() {

@@ -96,6 +96,7 @@ RecordedOp::Buffers RecordedOp::run(std::span<runtime::Buffer* const> inputs) {
 
 RecordedOp::Buffers RecordedOp::replay(std::span<runtime::Buffer* const> inputs) {
   RECORD_USER_SCOPE("ebbtide::recompute");
+  const runtime::NamedRange range(device_.driver(), "ebbtide::recompute");
   const c10::OptionalStreamGuard stream(device_.home_stream());
   const BareDispatch bare(flags_.excluded_keys());
   const NumericFlags::Scope flags(flags_);

@@ -189,6 +189,7 @@ std::optional<c10::Device> Scope::choose_device(c10::ArrayRef<at::Tensor> tensor
 void Scope::open_for(c10::ArrayRef<at::Tensor> tensors) {
   const std::optional<c10::Device> device = choose_device(tensors);
   if (!device) return;
+  refuse_graph_capture(*device);
   const std::shared_ptr<Session> session = core_->session_on(*device);
   const Session::Lock lock(*session);
   session->enter_scope(std::exchange(tensors_, {}), is_explicit_);

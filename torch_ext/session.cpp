@@ -179,6 +179,7 @@ void Session::end_step() {
   }
   is_step_stale_ = has_begun_in_backward_ = has_run_backward_ = has_failed_ = false;
   engine_.end_step(is_complete, [this](planner::Graph& graph) { device_->complete_times(graph); });
+  device_->end_step(engine_.stats().peak_bytes);
   const std::int64_t over_bytes = engine_.stats().peak_bytes - limits_.device_bytes;
   if (is_complete && over_bytes > 0 && !std::exchange(has_warned_of_overshoot_, true)) {
     warn("a step went up to " + format_bytes(over_bytes) +
@@ -244,7 +245,10 @@ runtime::Value& Session::value_of(const at::Tensor& tensor) {
   const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
   if (base.requires_grad() && base.is_leaf()) add_weights(at::Tensor(base));
   const bool is_weight = holdings_.is_weight(identity_of(tensor));
-  if (!is_weight) engine_.note_late_bytes(device_->charge(tensor.storage()));
+  if (!is_weight) {
+    engine_.note_late_bytes(device_->charge(tensor.storage()));
+    device_->take_in(tensor.storage());
+  }
   return engine_.residency().adopt(std::make_unique<StorageBuffer>(tensor), is_weight);
 }
 

@@ -52,6 +52,13 @@ constexpr EventFlag timing_flag() {
   }
 }
 
+/// False also where torch is too old to say.
+template <typename Stream>
+bool is_known_to_capture(const Stream& stream) {
+  if constexpr (requires { stream.is_capturing(); }) return stream.is_capturing();
+  return false;
+}
+
 /// Some accelerator has been used, so there may be tensors on it.
 bool is_accelerator_in_use();
 

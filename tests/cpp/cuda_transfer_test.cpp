@@ -1,44 +1,24 @@
-#include "cuda/cuda_transfer.h"
-
-#include "cuda/handles.h"
-#include "tests/cpp/transfer_contract.h"
+#include "tests/cpp/cuda_memory.h"
 
 namespace ebbtide::runtime {
 
-struct CudaMemory {
-  static bool available() {
-    int count = 0;
-    return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
+struct CudaMemoryOnASideStream : CudaMemory {
+  std::unique_ptr<TransferBackend> make() {
+    stream = cuda::make_side_stream();
+    compute = stream.get();
+    return CudaMemory::make();
   }
 
-  static std::unique_ptr<TransferBackend> make() {
-    return cuda::make_cuda_transfer(0, std::nullopt,
-                                    [](const std::string& text) { FAIL() << text; });
-  }
-
-  void* upload(const Bytes& bytes) {
-    void* data = nullptr;
-    cuda::check(cudaMalloc(&data, bytes.size()), "cudaMalloc");
-    blocks.emplace_back(data);
-    cuda::check(cudaMemcpy(data, bytes.data(), bytes.size(), cudaMemcpyHostToDevice), "cudaMemcpy");
-    return data;
-  }
-
-  static Bytes download(void* data, std::size_t size) {
-    Bytes bytes(size);
-    cuda::check(cudaMemcpy(bytes.data(), data, size, cudaMemcpyDeviceToHost), "cudaMemcpy");
-    return bytes;
-  }
-
-  std::vector<cuda::DeviceMemory> blocks;
+  cuda::Stream stream;
 };
 
-INSTANTIATE_TYPED_TEST_SUITE_P(Gpu, TransferContract, CudaMemory);
+using Fixtures = testing::Types<CudaMemory, CudaMemoryOnASideStream>;
+INSTANTIATE_TYPED_TEST_SUITE_P(Gpu, TransferContract, Fixtures);
 
 TEST(CudaTransfer, NamesTheCallThatFailsWithoutADriverOrADevice) {
   EXPECT_THAT([] { cuda::make_cuda_transfer(9999, std::nullopt, {}); },
               testing::ThrowsMessage<std::runtime_error>(
-                  testing::ContainsRegex("cuda[GS]etDevice failed: ")));
+                  testing::ContainsRegex("^cuda[A-Za-z]+ failed: ")));
 }
 
 }  // namespace ebbtide::runtime

@@ -1,9 +1,12 @@
 // The contract of runtime/transfer.h, as tests that every back end must pass. A fixture type gives
-// available(), make(), and device memory through upload() and download().
+// available(), make(), device memory through upload() and download(), and compute that the host
+// need not wait for: fill() and duplicate().
 #pragma once
 
 #include <gmock/gmock.h>
 
+#include <array>
+#include <cstring>
 #include <list>
 #include <vector>
 
@@ -27,6 +30,8 @@ struct HostMemoryAsDevice {
   static Bytes download(void* data, std::size_t size) {
     return {static_cast<std::byte*>(data), static_cast<std::byte*>(data) + size};
   }
+  static void fill(void* data, int byte, std::size_t size) { std::memset(data, byte, size); }
+  static void duplicate(void* to, void* from, std::size_t size) { std::memcpy(to, from, size); }
 
   std::list<Bytes> blocks;
 };
@@ -78,6 +83,35 @@ TYPED_TEST_P(TransferContract, KeepsManyCopiesInFlightApart) {
   }
 }
 
+/// Each copy has compute right before and right after it, on the same memory, and the host block is
+/// used twice. So every wait that a back end makes is needed here. Returns whether all came right.
+template <typename Fixture>
+bool copies_between_compute(Fixture& device, TransferBackend& backend) {
+  constexpr std::size_t kSize = 1 << 22;
+  const HostBlock block{backend.allocate_slab(kSize)};
+  void* scratch = device.upload(Bytes(kSize));
+  const std::array results{device.upload(Bytes(kSize)), device.upload(Bytes(kSize)),
+                           device.upload(Bytes(kSize)), device.upload(Bytes(kSize))};
+  for (int round = 0; round < 4; round += 2) {
+    device.fill(scratch, round + 1, kSize);
+    backend.copy_out(scratch, block)->await();
+    device.fill(scratch, round, kSize);
+    device.duplicate(results.at(round), scratch, kSize);
+    backend.copy_in(scratch, block)->await();
+    device.duplicate(results.at(round + 1), scratch, kSize);
+  }
+  bool is_right = true;
+  for (int index = 0; index < 4; ++index) {
+    const Bytes expected(kSize, static_cast<std::byte>(index));
+    is_right = device.download(results.at(index), kSize) == expected && is_right;
+  }
+  return is_right;
+}
+
+TYPED_TEST_P(TransferContract, OrdersEachCopyAfterEarlierComputeAndBeforeLater) {
+  EXPECT_TRUE(copies_between_compute(this->device, *this->backend));
+}
+
 TYPED_TEST_P(TransferContract, KnowsItsRateAndResetsItsStalls) {
   EXPECT_GT(this->backend->bytes_per_second(), 1e6);
   const HostExtent slab = this->backend->allocate_slab(1 << 20);
@@ -88,6 +122,8 @@ TYPED_TEST_P(TransferContract, KnowsItsRateAndResetsItsStalls) {
 }
 
 REGISTER_TYPED_TEST_SUITE_P(TransferContract, BringsBackWhatWentOutThroughScatteredExtents,
-                            KeepsManyCopiesInFlightApart, KnowsItsRateAndResetsItsStalls);
+                            KeepsManyCopiesInFlightApart,
+                            OrdersEachCopyAfterEarlierComputeAndBeforeLater,
+                            KnowsItsRateAndResetsItsStalls);
 
 }  // namespace ebbtide::runtime

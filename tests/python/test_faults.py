@@ -196,7 +196,10 @@ def test_exit_with_copies_in_flight_and_training_in_a_forked_child():
 
 def test_a_real_out_of_memory_error_evicts_and_retries():
     done = run_script("""
-        import resource
+        import ctypes, resource
+        # Each tensor gets a mapping of its own, so that freeing it gives its addresses back.
+        M_MMAP_THRESHOLD = -3
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**20)
         model = tower(depth=12)
         inputs = batch(64 * ROWS)
         model(inputs[:ROWS]).sum().backward()

@@ -1,0 +1,49 @@
+#include "cuda/device_scope.h"
+
+#include <cuda.h>
+
+#include "cuda/handles.h"
+
+namespace ebbtide::cuda {
+namespace {
+
+/// Linking the driver would keep the library from loading where there is none.
+template <typename Function>
+Function* find_in_driver(const char* name) {
+  void* function = nullptr;
+#if CUDART_VERSION >= 12050
+  constexpr unsigned kVersion = 12000;
+  check(cudaGetDriverEntryPointByVersion(name, &function, kVersion, cudaEnableDefault, nullptr),
+        "cudaGetDriverEntryPointByVersion");
+#else
+  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr),
+        "cudaGetDriverEntryPoint");
+#endif
+  if (function == nullptr) throw std::runtime_error(std::string("the driver has no ") + name);
+  return reinterpret_cast<Function*>(function);
+}
+
+struct ContextCalls {
+  decltype(&cuCtxGetCurrent) get = find_in_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  decltype(&cuCtxSetCurrent) set = find_in_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+};
+
+const ContextCalls& context_calls() {
+  static const ContextCalls calls;
+  return calls;
+}
+
+}  // namespace
+
+DeviceScope::DeviceScope(int device) {
+  // It fails only before the driver's first use, when there is no context either.
+  if (context_calls().get(&previous_) != CUDA_SUCCESS) previous_ = nullptr;
+  check(cudaSetDevice(device), "cudaSetDevice");
+}
+
+DeviceScope::~DeviceScope() {
+  // It fails only once the driver has shut down.
+  static_cast<void>(context_calls().set(previous_));
+}
+
+}  // namespace ebbtide::cuda

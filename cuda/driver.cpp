@@ -1,0 +1,32 @@
+#include "cuda/driver.h"
+
+#include <nvtx3/nvToolsExt.h>
+
+#include "cuda/cuda_transfer.h"
+#include "cuda/handles.h"
+
+namespace ebbtide::cuda {
+namespace {
+
+bool is_capturing(void* native_stream) {
+  // The legacy default stream cannot capture, and asking it would spoil another stream's capture.
+  if (native_stream == nullptr) return false;
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(static_cast<cudaStream_t>(native_stream), &status) != cudaSuccess) {
+    static_cast<void>(cudaGetLastError());
+  }
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace
+
+const runtime::Driver& driver() {
+  static constexpr runtime::Driver kDriver{
+      .make_transfer = &make_cuda_transfer,
+      .is_capturing = &is_capturing,
+      .push_range = [](const char* name) { nvtxRangePushA(name); },
+      .pop_range = [] { nvtxRangePop(); }};
+  return kDriver;
+}
+
+}  // namespace ebbtide::cuda

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "runtime/driver.h"
+
+namespace ebbtide::cuda {
+
+/// Makes no CUDA call until one of its functions is called.
+const runtime::Driver& driver();
+
+}  // namespace ebbtide::cuda

@@ -1,0 +1,108 @@
+"""Makes the virtual accelerator this process's torch device "virtual". It cannot be undone."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+# The device's library needs libebbtide.so, and must get the package's copy.
+import ebbtide  # noqa: F401
+
+DEVICE_COUNT = 2
+_BUILD = Path(os.environ.get("EBBTIDE_BUILD_DIR", Path(__file__).parents[2] / "build" / "main"))
+LIBRARY = _BUILD / "tests" / "virtual" / "libvirtual_device.so"
+
+_library = None
+_State = ctypes.c_uint64 * 2
+
+
+def install():
+    global _library
+    if _library is not None:
+        return
+    os.environ["NVTX_INJECTION64_PATH"] = str(LIBRARY)
+    _library = ctypes.CDLL(LIBRARY)
+    _library.virtual_set.argtypes = [ctypes.c_char_p, ctypes.c_double, ctypes.c_char_p]
+    _library.virtual_set.restype = ctypes.c_bool
+    _library.virtual_count.restype = ctypes.c_double
+    _library.virtual_take_faults.restype = ctypes.c_char_p
+    _library.virtual_install()
+    torch.utils.rename_privateuse1_backend("virtual")
+    torch._register_device_module("virtual", sys.modules[__name__])
+
+
+def configure(**behaviour):
+    """Sets fields of Behaviour in machine.h, `is_capturing`, or the seconds of an "aten::" op."""
+    for name, value in behaviour.items():
+        number, text = (0, value) if isinstance(value, str) else (value, "")
+        if not _library.virtual_set(name.encode(), number, text.encode()):
+            raise KeyError(name)
+
+
+def reset():
+    """Back to the default behaviour, with an empty cache and all counts at zero."""
+    torch.accelerator.empty_cache()
+    _library.virtual_reset()
+
+
+def count(name):
+    return _library.virtual_count(name.encode())
+
+
+def seconds():
+    """Waits for the device, and returns the time on its clock."""
+    torch.accelerator.synchronize()
+    return count("seconds")
+
+
+def take_faults():
+    return _library.virtual_take_faults().decode().splitlines()
+
+
+# The rest is what torch asks of a device's module.
+
+_initialized = True
+device = torch.accelerator.device_index
+current_device = torch.accelerator.current_device_index
+
+
+def is_available():
+    return True
+
+
+def is_initialized():
+    return True
+
+
+def device_count():
+    return DEVICE_COUNT
+
+
+def _is_in_bad_fork():
+    return False
+
+
+def get_amp_supported_dtype():
+    return [torch.bfloat16, torch.float16]
+
+
+def _index(device):
+    index = device if isinstance(device, int) else torch.device(device).index
+    return current_device() if index is None else index
+
+
+def manual_seed_all(seed):
+    for index in range(DEVICE_COUNT):
+        _library.virtual_set_generator(index, _State(seed, 0))
+
+
+def get_rng_state(device="virtual"):
+    state = _State()
+    _library.virtual_get_generator(_index(device), state)
+    return torch.tensor(list(bytes(state)), dtype=torch.uint8, device="cpu")
+
+
+def set_rng_state(state, device="virtual"):
+    _library.virtual_set_generator(_index(device), _State.from_buffer_copy(bytes(state.tolist())))
