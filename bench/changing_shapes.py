@@ -8,14 +8,10 @@ import argparse
 import functools
 
 from measure import Trainer
-from workloads.marian import Marian
+from workloads.marian import LongestMarian, Marian
 
 CHECKPOINTING_SHARE = 0.31
 WARM_UP_STEPS = 2
-
-
-class LongestMarian(Marian):
-    length = 64
 
 
 def main() -> None:

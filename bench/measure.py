@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import ctypes
 import hashlib
 import itertools
 import time
@@ -78,7 +79,9 @@ class PeakMeter:
 def digest(tensor: Tensor) -> str:
     """Equal only for equal shapes, types and bits."""
     flat = tensor.detach().cpu().resolve_conj().contiguous().view(-1).view(torch.uint8).clone()
-    return f"{tuple(tensor.shape)} {tensor.dtype} {hashlib.sha256(flat.numpy().data).hexdigest()}"
+    # Not through NumPy, which a GPU host may lack.
+    bits = (ctypes.c_char * len(flat)).from_address(flat.data_ptr())
+    return f"{tuple(tensor.shape)} {tensor.dtype} {hashlib.sha256(bits).hexdigest()}"
 
 
 def training_state(model: nn.Module, device: torch.device) -> dict[str, str]:

@@ -27,7 +27,7 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
                  options_.limits.device_bytes / kLargeValuesPerBudget, options_.warn),
       recorder_(residency_),
       guard_(device, residency_, recorder_, options_.limits.device_bytes / kBackupsPerBudget),
-      policy_(device, residency_, guard_, [this](std::int64_t bytes) { reserve(bytes); }),
+      policy_(device, residency_, guard_, std::bind_front(&Engine::reserve, this)),
       keeper_(
           device, policy_, options_.limits.device_bytes, [this] { look(true); },
           options_.shed_elsewhere),
@@ -76,7 +76,14 @@ void Engine::end_step(bool is_complete, const Navigator::CompleteTimes& complete
 Stats Engine::stats() {
   Stats stats = residency_.stats();
   stats.peak_bytes = std::max(stats.peak_bytes, keeper_.peak_bytes());
-  if (is_in_step()) stats.predicted_peak_bytes = navigator_.predicted_peak_bytes();
+  if (is_in_step()) {
+    const std::int64_t planned_bytes = navigator_.predicted_peak_bytes();
+    const std::int64_t budget_bytes = options_.limits.device_bytes;
+    const Headroom headroom = device_.headroom();
+    const std::int64_t rounding_bytes =
+        headroom.aim_bytes(budget_bytes, 0) - headroom.aim_bytes(budget_bytes, 1);
+    stats.predicted_peak_bytes = planned_bytes == 0 ? 0 : planned_bytes + rounding_bytes;
+  }
   stats.plans_made = navigator_.plans_made();
   return stats;
 }
@@ -167,11 +174,10 @@ void Engine::require_room(std::int64_t bytes) {
   if (!make_room(bytes) && !options_.may_exceed()) throw OverBudget(device_.used_bytes(), bytes);
 }
 
-void Engine::reserve(std::int64_t bytes) {
+void Engine::reserve(std::int64_t certain_bytes, std::int64_t likely_bytes) {
   if (options_.sees_allocations) return;
-  // The size may be an upper bound, so a lack of room proves nothing.
-  make_room(bytes);
-  keeper_.note_allocation(bytes);
+  if (!make_room(likely_bytes)) require_room(certain_bytes);
+  keeper_.note_allocation(likely_bytes);
 }
 
 void Engine::before_allocation(std::int64_t bytes) {
@@ -221,7 +227,7 @@ Value& Engine::overwrite(Value& value) {
   if (value.is_held_by_plan ||
       (value.is_read_root() &&
        !residency_.abandon(value, is_free_to_lose ? kAnyBytes : value.bytes))) {
-    reserve(value.bytes);
+    reserve(value.bytes, value.bytes);
     old_contents = device_.clone(*value.buffer);
   }
   return residency_.supersede(value, std::move(old_contents));

@@ -121,7 +121,7 @@ class Engine {
   /// Returns whether the bytes fit.
   bool make_room(std::int64_t bytes);
   void require_room(std::int64_t bytes);
-  void reserve(std::int64_t bytes);
+  void reserve(std::int64_t certain_bytes, std::int64_t likely_bytes);
   void guard_reads(OpCall& call);
   void verify_live_reads();
   Value& overwrite(Value& value);

@@ -144,7 +144,7 @@ bool OnlinePolicy::evict_as_last_resort(std::int64_t forfeit_before_tick) {
 }
 
 void OnlinePolicy::fetch(Value& value) {
-  reserve_(value.bytes);
+  reserve_(value.bytes, value.bytes);
   residency_.fetch(value);
 }
 
@@ -230,11 +230,13 @@ void OnlinePolicy::replay(Recipe& recipe, bool may_consume_input) {
       input->is_held_by_plan = false;
       scratch = residency_.take_buffer(*input);
     } else {
-      reserve_(input->bytes);
+      reserve_(input->bytes, input->bytes);
       scratch = device_.clone(*input->buffer);
     }
   }
-  reserve_(recipe.running_bytes);
+  std::int64_t output_bytes = scratch ? -scratch->bytes() : 0;
+  for (const Value* output : recipe.outputs) output_bytes += output == nullptr ? 0 : output->bytes;
+  reserve_(std::clamp<std::int64_t>(output_bytes, 0, recipe.running_bytes), recipe.running_bytes);
   residency_.replay(recipe, std::move(scratch));
 }
 

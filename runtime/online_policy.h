@@ -14,8 +14,9 @@ namespace ebbtide::runtime {
 /// that have no plan, and is the safety net under those that have one.
 class OnlinePolicy {
  public:
-  /// Makes room for an allocation that the policy is about to cause, or throws.
-  using Reserve = std::function<void(std::int64_t bytes)>;
+  /// Makes room for what the policy is about to allocate; throws if even the certain part does not
+  /// fit.
+  using Reserve = std::function<void(std::int64_t certain_bytes, std::int64_t likely_bytes)>;
 
   OnlinePolicy(Device& device, Residency& residency, WriteGuard& guard, Reserve reserve)
       : device_(device), residency_(residency), guard_(guard), reserve_(std::move(reserve)) {}

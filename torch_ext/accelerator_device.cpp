@@ -69,14 +69,14 @@ class AcceleratorDevice final : public ManagedDevice {
   void begin_step(runtime::TransferBackend* transfer) override {
     home_ = current_stream();
     if (transfer != nullptr) transfer->set_compute_stream(home_.native_handle());
-    timed_count_ = 0;
-    step_key_ = 0;
     checked_reserved_bytes_ = 0;
     watch_.begin_step(stats());
   }
 
   void end_step(std::int64_t peak_bytes) override {
-    watch_.end_step(stats(), peak_bytes, step_key_);
+    // Backward through an earlier step's graph opens a step without begin_step.
+    timed_count_ = 0;
+    watch_.end_step(stats(), peak_bytes, std::exchange(step_key_, 0));
     watch_.begin_step(stats());
   }
 

@@ -37,7 +37,14 @@ c10::IValue on_meta(const c10::IValue& argument) {
 /// The size of the op's new outputs, where a run on shapes alone can tell.
 std::optional<std::int64_t> output_bytes_from_shapes(const OpSite& site) {
   if (!site.traits.name.starts_with("aten::")) return std::nullopt;
-  if (!site.traits.written.empty()) return 0;
+  std::int64_t written_bytes = 0;
+  bool may_grow = site.traits.name.starts_with("aten::resize");
+  for (const std::uint8_t position : site.traits.written) {
+    may_grow = may_grow || site.op.schema().arguments()[position].is_out();
+    for_each_tensor(site.arguments[position],
+                    [&](const at::Tensor& tensor, int) { written_bytes += element_bytes(tensor); });
+  }
+  if (!site.traits.written.empty() && !may_grow) return 0;
   try {
     const BareDispatch bare;
     torch::jit::Stack stack;
@@ -49,7 +56,7 @@ std::optional<std::int64_t> output_bytes_from_shapes(const OpSite& site) {
         if (tensor.defined()) bytes += tensor.numel() * tensor.element_size();
       });
     }
-    return bytes;
+    return bytes > written_bytes ? bytes : 0;
   } catch (const std::exception&) {
     return std::nullopt;
   }
@@ -109,6 +116,7 @@ std::int64_t OpForecast::learn(const Stat& before, const Stat& after, std::int64
   known.likely_bytes = has_lower_bound ? std::max(known.likely_bytes, kept_bytes) : bound_bytes;
   // What stays beyond the outputs, such as cuBLAS's workspace, is allocated only once.
   if (is_exact && !is_erratic_) known.certain_bytes = bound_bytes - kept_bytes + output_bytes;
+  if (!is_erratic_) known.certain_bytes = std::max(known.certain_bytes, output_bytes);
   known.certain_bytes = std::min(known.certain_bytes, known.likely_bytes);
   return known.likely_bytes;
 }

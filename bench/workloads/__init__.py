@@ -3,7 +3,7 @@
 from workloads.base import Size, Workload
 from workloads.bert import Bert, BertSdpa
 from workloads.biggan import BigGan, BigGanGeneratorStep
-from workloads.marian import Marian
+from workloads.marian import LongestMarian, Marian
 from workloads.per_sample import PerSampleLoop
 from workloads.randla import RandLa
 
@@ -14,6 +14,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "biggan": BigGan,
     "biggan-g": BigGanGeneratorStep,
     "marian": Marian,
+    "marian-longest": LongestMarian,
     "per-sample": PerSampleLoop,
 }
 

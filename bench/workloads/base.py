@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-Size = Literal["small", "full"]
+Size = Literal["tiny", "small", "full"]
 Batch = tuple[Any, ...]
 
 
@@ -61,7 +61,9 @@ class Workload(ABC):
 
     def make_batch(self, seed: int) -> Batch:
         """Leaves the default generators alone."""
-        return tuple(t.to(self.device) for t in self.draw(torch.Generator().manual_seed(seed)))
+        with torch.device("cpu"):
+            batch = self.draw(torch.Generator().manual_seed(seed))
+        return tuple(tensor.to(self.device) for tensor in batch)
 
     def train_step(self, batch: Batch) -> Tensor:
         """Returns the loss, and leaves the step's gradients in place."""

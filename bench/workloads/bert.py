@@ -7,6 +7,7 @@ from torch.nn import functional
 from workloads.base import Batch, Blocks, Workload
 from workloads.transformer import DROPOUT, Layer, Shape, padding_mask
 
+TINY = Shape(layers=3, width=32, heads=4, vocabulary=200, length=96)
 SMALL = Shape(layers=6, width=128, heads=4, vocabulary=2000, length=128)
 BASE = Shape(layers=12, width=768, heads=12, vocabulary=30_522, length=512)
 LARGE = Shape(layers=24, width=1024, heads=16, vocabulary=30_522, length=512)
@@ -49,10 +50,10 @@ class Bert(Workload):
 
     @property
     def shape(self) -> Shape:
-        return SMALL if self.size == "small" else self.full_shape
+        return {"tiny": TINY, "small": SMALL, "full": self.full_shape}[self.size]
 
     def default_batch_size(self) -> int:
-        return 8 if self.size == "small" else 15
+        return 15 if self.size == "full" else 8
 
     def build(self) -> nn.Module:
         return BertForMaskedWords(self.shape, is_fused=self.is_fused)

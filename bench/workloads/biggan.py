@@ -131,17 +131,17 @@ class BigGan(Workload):
 
     @property
     def class_count(self) -> int:
-        return 10 if self.size == "small" else 1000
+        return 1000 if self.size == "full" else 10
 
     @property
     def pixels(self) -> int:
-        return 32 if self.size == "small" else 128
+        return 128 if self.size == "full" else 32
 
     def default_batch_size(self) -> int:
         return 32
 
     def build(self) -> nn.Module:
-        unit = 8 if self.size == "small" else 96
+        unit = 96 if self.size == "full" else 8
         self.generator = Generator(unit, self.class_count, self.pixels)
         self.discriminator = Discriminator(unit, self.class_count)
         return nn.ModuleList([self.discriminator, self.generator])

@@ -9,6 +9,7 @@ from torch.nn import functional
 from workloads.base import Batch, Blocks, Workload
 from workloads.transformer import DROPOUT, Layer, Shape, padding_mask
 
+TINY = Shape(layers=2, width=32, heads=4, vocabulary=200, length=64)
 SMALL = Shape(layers=4, width=64, heads=4, vocabulary=1000, length=64)
 FULL = Shape(layers=6, width=512, heads=8, vocabulary=36_000, length=100)
 
@@ -50,10 +51,10 @@ class Marian(Workload):
 
     @property
     def shape(self) -> Shape:
-        return SMALL if self.size == "small" else FULL
+        return {"tiny": TINY, "small": SMALL, "full": FULL}[self.size]
 
     def default_batch_size(self) -> int:
-        return 16 if self.size == "small" else 146
+        return 146 if self.size == "full" else 16
 
     def build(self) -> nn.Module:
         return Translator(self.shape)
@@ -69,3 +70,11 @@ class Marian(Workload):
         return functional.cross_entropy(
             self.model(*inputs).flatten(0, 1), words.flatten(), label_smoothing=0.1
         )
+
+
+class LongestMarian(Marian):
+    """Every batch has the longest sentences, which is what a batch size must allow for."""
+
+    def draw(self, random: torch.Generator) -> Batch:
+        self.length = self.shape.length
+        return super().draw(random)

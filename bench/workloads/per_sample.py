@@ -21,7 +21,7 @@ class RowByRow(nn.Module):
 
 class PerSampleLoop(Workload):
     def default_batch_size(self) -> int:
-        return 200 if self.size == "small" else 2000
+        return 2000 if self.size == "full" else 200
 
     def build(self) -> nn.Module:
         return RowByRow()

@@ -94,13 +94,13 @@ class RandLaNet(Blocks):
 
 class RandLa(Workload):
     def default_batch_size(self) -> int:
-        return 2 if self.size == "small" else 5
+        return 5 if self.size == "full" else 2
 
     def build(self) -> nn.Module:
         return RandLaNet()
 
     def draw(self, random: torch.Generator) -> Batch:
-        count = 4096 if self.size == "small" else 45_056
+        count = {"tiny": 512, "small": 4096, "full": 45_056}[self.size]
 
         def choose(among: int, *shape: int) -> Tensor:
             return torch.randint(among, (self.batch_size, *shape), generator=random)

@@ -1,16 +1,68 @@
 import gc
+import os
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
+# cuBLAS reads this as it starts, and is not deterministic without it.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
-from harness import MODES  # noqa: E402
+import torch  # noqa: E402
+
+import harness  # noqa: E402
+import virtual_device  # noqa: E402
 
 
-@pytest.fixture(params=list(MODES))
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda", "virtual"],
+        default="cpu",
+        help="where the tests train; each test's marks say which devices it is for",
+    )
+
+
+def pytest_configure(config):
+    harness.DEVICE = config.option.device
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_for_this_device(item):
+        marks = [mark.args for mark in item.iter_markers("devices")] or [["cpu"]]
+        return all(config.option.device in devices for devices in marks)
+
+    config.hook.pytest_deselected(items=[i for i in items if not is_for_this_device(i)])
+    items[:] = filter(is_for_this_device, items)
+
+
+@pytest.fixture(params=list(harness.MODES))
 def mode(request):
     """Ebbtide's options with recomputation forced, and with offload forced."""
-    return MODES[request.param]
+    return harness.MODES[request.param]
+
+
+@pytest.fixture(autouse=True)
+def _on_device():
+    if harness.DEVICE == "cpu":
+        yield
+        return
+    if harness.DEVICE == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    if harness.DEVICE == "virtual" and not virtual_device.LIBRARY.exists():
+        pytest.skip("the virtual device is built only where there is a CUDA Toolkit")
+    gc.collect()
+    if harness.DEVICE == "virtual":
+        virtual_device.install()
+        virtual_device.reset()
+    torch.use_deterministic_algorithms(harness.DEVICE == "cuda")
+    with torch.device(harness.DEVICE):
+        # Whatever libraries keep for good is there before a test sets its budget.
+        if harness.DEVICE == "cuda":
+            harness.plain_step(harness.tower(depth=2))
+        yield
+    torch.use_deterministic_algorithms(False)
+    if harness.DEVICE == "virtual":
+        assert virtual_device.take_faults() == []
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,13 +1,20 @@
 """Runs a scenario plainly and under a budget, and compares the two."""
 
 import contextlib
+import gc
 from dataclasses import dataclass, field
 
+import pytest
 import torch
 from torch import nn
 
 import ebbtide
 from measure import PeakMeter, digest, storage_bytes, training_state, weights_of
+
+# Set from the command line.
+DEVICE = "cpu"
+ON_ANY_DEVICE = pytest.mark.devices("cpu", "cuda", "virtual")
+ON_CPU_ONLY = pytest.mark.devices("cpu")
 
 RECOMPUTE = {"host_budget": 0}
 OFFLOAD = {"host_budget": "1GiB", "recompute": False}
@@ -57,6 +64,9 @@ class Outcome:
 
 def train(make, step, options=None, *, steps=3, explicit=False, optimizer=torch.optim.SGD):
     """`step(model, index)` runs forward and backward, and returns further tensors to compare."""
+    if DEVICE != "cpu":
+        # An accelerator's budget counts whatever earlier runs have left.
+        gc.collect()
     torch.manual_seed(0)
     model = make()
     runtime = ebbtide.Runtime(**options) if options and explicit else None
@@ -64,7 +74,7 @@ def train(make, step, options=None, *, steps=3, explicit=False, optimizer=torch.
         ebbtide.wrap(model, **options)
     update = optimizer(model.parameters(), lr=0.01)
     outcome = Outcome()
-    with PeakMeter(torch.device("cpu"), storage_bytes(weights_of(model))) as meter:
+    with PeakMeter(torch.device(DEVICE), storage_bytes(weights_of(model))) as meter:
         for index in range(steps):
             update.zero_grad()
             with meter.step():
@@ -73,11 +83,19 @@ def train(make, step, options=None, *, steps=3, explicit=False, optimizer=torch.
                 update.step()
             if options:
                 outcome.stats.append(runtime.stats() if runtime else ebbtide.stats(model))
-            state = training_state(model, torch.device("cpu"))
+            state = training_state(model, torch.device(DEVICE))
             outcome.results.append((state, [digest(extra) for extra in extras]))
             del extras
     outcome.peak_bytes = meter.peak_bytes
     return outcome
+
+
+def standing_bytes():
+    """What an accelerator holds between tests, such as cuBLAS's workspaces."""
+    if DEVICE == "cpu":
+        return 0
+    gc.collect()
+    return torch.accelerator.memory_allocated()
 
 
 def evicted(stats, mode):
@@ -87,7 +105,7 @@ def evicted(stats, mode):
 def check(make, mode, step=plain_step, *, share=0.6, **how):
     """Every step is bit-equal to the plain run, is inside `share` of its peak, and evicts."""
     plain = train(make, step, **how)
-    budget = int(share * max(plain.peak_bytes))
+    budget = standing_bytes() + int(share * (max(plain.peak_bytes) - standing_bytes()))
     wrapped = train(make, step, {"budget": budget, **mode}, **how)
     assert wrapped.results == plain.results
     assert max(wrapped.peak_bytes) <= budget
@@ -98,7 +116,7 @@ def check(make, mode, step=plain_step, *, share=0.6, **how):
 
 def tight(mode, activations=16):
     """Options under which the default tower, which holds 40 activations, must evict."""
-    return {"budget": activations * ACTIVATION_BYTES, **mode}
+    return {"budget": standing_bytes() + activations * ACTIVATION_BYTES, **mode}
 
 
 def gradients(model):

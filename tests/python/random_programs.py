@@ -138,6 +138,11 @@ def second_order(model):
     slope.square().sum().backward()
 
 
+def generator_state():
+    device = torch.get_default_device()
+    return (torch if device.type == "cpu" else torch.get_device_module(device)).get_rng_state()
+
+
 def run(seed, options, steps=STEPS):
     """Returns the bits of each step's results, and the stats if there are options."""
     choose = random.Random(seed)
@@ -153,11 +158,11 @@ def run(seed, options, steps=STEPS):
         if options:
             stats.append(ebbtide.stats(model))
         tensors = [*model.buffers(), *(p.grad for p in model.parameters() if p.grad is not None)]
-        results.append([t.numpy().tobytes() for t in (*tensors, torch.get_rng_state())])
+        results.append([t.cpu().numpy().tobytes() for t in (*tensors, generator_state())])
     return results, stats
 
 
-def compare(seed):
+def compare(seed, first_budgeted_step=0):
     """Raises AssertionError on any difference. Otherwise says how the program went."""
     plain, _ = run(seed, None)
     ample, stats = run(seed, {"budget": "1GiB"}, steps=1)
@@ -175,7 +180,8 @@ def compare(seed):
     except ebbtide.BudgetError:
         return "refused"
     assert tight == plain, f"seed {seed}: differs under {options}"
-    assert max(each.peak_bytes for each in stats) <= options["budget"], f"seed {seed}: over budget"
+    peak_bytes = max(each.peak_bytes for each in stats[first_budgeted_step:])
+    assert peak_bytes <= options["budget"], f"seed {seed}: over budget"
     return "evicted" if any(s.recomputed_ops + s.offloaded_bytes for s in stats) else "kept"
 
 

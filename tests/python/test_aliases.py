@@ -7,6 +7,7 @@ import ebbtide
 from harness import (
     ACTIVATION_BYTES,
     OFFLOAD,
+    ON_ANY_DEVICE,
     ROWS,
     WIDTH,
     assert_trains_exactly,
@@ -15,6 +16,8 @@ from harness import (
     tight,
     tower,
 )
+
+pytestmark = ON_ANY_DEVICE
 
 
 def in_place_on_a_slice(_, x):

@@ -10,8 +10,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import ebbtide
+import harness
 from harness import (
-    ACTIVATION_BYTES,
+    ON_ANY_DEVICE,
+    ON_CPU_ONLY,
     WIDTH,
     assert_trains_exactly,
     batch,
@@ -24,14 +26,18 @@ from harness import (
     tower,
 )
 
+pytestmark = ON_ANY_DEVICE
 
+
+# The virtual device has no autocast.
+@pytest.mark.devices("cpu", "cuda")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("cache_enabled", [True, False])
 def test_autocast_with_a_scaler(dtype, cache_enabled, mode):
     def step(model, _):
-        scaler = torch.amp.GradScaler("cpu", init_scale=256)
+        scaler = torch.amp.GradScaler(harness.DEVICE, init_scale=256)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        with torch.autocast("cpu", dtype, cache_enabled=cache_enabled):
+        with torch.autocast(harness.DEVICE, dtype, cache_enabled=cache_enabled):
             loss = model(batch()).float().square().mean()
         scaler.scale(loss).backward()
         scaler.step(optimizer)
@@ -41,10 +47,11 @@ def test_autocast_with_a_scaler(dtype, cache_enabled, mode):
     check(lambda: tower(lambda block, x: block.first(x).softmax(1)), mode, step)
 
 
+@pytest.mark.devices("cpu", "cuda")
 def test_backward_inside_autocast_replays_as_forward_ran(mode):
     def step(model, _):
         loss = model(batch()).sum()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(harness.DEVICE, torch.bfloat16):
             loss.backward()
 
     check(tower, mode, step)
@@ -176,7 +183,8 @@ def test_ways_of_running_backward(step, explicit, mode):
 
 def test_a_gradient_penaltys_second_graph_is_evicted_too(mode):
     # The second graph alone holds more than twice this.
-    assert max(check(tower, mode, gradient_penalty, share=0.35).peak_bytes) < 50 * ACTIVATION_BYTES
+    limit_bytes = tight(mode, 50)["budget"]
+    assert max(check(tower, mode, gradient_penalty, share=0.35).peak_bytes) < limit_bytes
 
 
 def test_backward_twice_raises_the_usual_error(mode):
@@ -260,7 +268,9 @@ def setting(read, write, value):
 
 
 FLAGS = {
-    "threads": lambda: setting(torch.get_num_threads, torch.set_num_threads, 1),
+    "threads": lambda: setting(
+        torch.get_num_threads, torch.set_num_threads, 2 if torch.get_num_threads() == 1 else 1
+    ),
     "oneDNN": lambda: setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False),
     "precision": lambda: setting(
         torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "medium"
@@ -274,7 +284,9 @@ FLAGS = {
 }
 
 
-@pytest.mark.parametrize("flag", FLAGS)
+@pytest.mark.parametrize(
+    "flag", [pytest.param(flag, marks=ON_CPU_ONLY if flag == "oneDNN" else ()) for flag in FLAGS]
+)
 @pytest.mark.parametrize("phase", ["forward", "backward"])
 def test_backend_flags_changed_between_forward_and_backward(flag, phase, mode):
     def function(block, x):
@@ -294,6 +306,7 @@ def test_backend_flags_changed_between_forward_and_backward(flag, phase, mode):
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+@ON_CPU_ONLY
 def test_without_gradients_there_is_no_step(context):
     model = ebbtide.wrap(tower(), budget=1000)
     with context():
@@ -336,6 +349,7 @@ def test_a_gan_under_one_runtime(mode):
     )
 
 
+@ON_CPU_ONLY
 def test_a_gan_with_a_budget_for_each_model(mode):
     def run(wrap):
         torch.manual_seed(0)
@@ -361,6 +375,7 @@ def test_inside_another_step_the_outer_budget_rules(mode):
     check(make, mode)
 
 
+@ON_CPU_ONLY
 def test_two_wrapped_models_on_two_threads(mode):
     def train(seed, options, barrier):
         model, random = models[seed], torch.Generator().manual_seed(seed)
@@ -385,7 +400,8 @@ def test_two_wrapped_models_on_two_threads(mode):
 
 
 def test_backward_on_another_thread(mode):
-    model = ebbtide.wrap(tower(), **tight(mode))
+    options = tight(mode)
+    model = ebbtide.wrap(tower(), **options)
     twin = tower()
     twin.load_state_dict(model.state_dict())
     inputs = batch()
@@ -393,5 +409,5 @@ def test_backward_on_another_thread(mode):
         for each in (twin, model):
             pool.submit(each(inputs).sum().backward).result()
     assert gradients(model) == gradients(twin)
-    assert ebbtide.stats(model).peak_bytes <= tight(mode)["budget"]
+    assert ebbtide.stats(model).peak_bytes <= options["budget"]
     assert_trains_exactly(model, mode)

@@ -5,7 +5,10 @@ import torch
 from torch import nn
 
 import ebbtide
-from harness import ROWS, WIDTH, batch, check, evicted, tight, tower, train
+import harness
+from harness import ON_ANY_DEVICE, ROWS, WIDTH, batch, check, evicted, tight, tower, train
+
+pytestmark = ON_ANY_DEVICE
 
 
 def step_with_rows(rows):
@@ -96,7 +99,9 @@ def test_a_step_that_starts_holding_its_activations_gets_a_new_plan(mode):
         model(batch()).sum().backward()
 
     last = check(lambda: tower(function), mode, step, share=0.5, steps=6).stats[-1]
-    assert last.peak_bytes == pytest.approx(last.predicted_peak_bytes, rel=0.01)
+    # An accelerator's prediction allows for its allocator's rounding.
+    lowest_share = 0.99 if harness.DEVICE == "cpu" else 0.97
+    assert lowest_share <= last.peak_bytes / last.predicted_peak_bytes <= 1.01
 
 
 def test_the_plan_cache_forgets_old_steps(mode):

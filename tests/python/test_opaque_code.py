@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import ebbtide
 from harness import (
     ACTIVATION_BYTES,
+    ON_CPU_ONLY,
     RECOMPUTE,
     ROWS,
     WIDTH,
@@ -30,6 +31,8 @@ ticks = itertools.count()
 
 def raw(tensor):
     """The tensor's memory, as a kernel would get it: torch is told nothing."""
+    if not tensor.is_cpu:
+        torch.accelerator.synchronize()
     pointer = ctypes.cast(tensor.data_ptr(), ctypes.POINTER(ctypes.c_float))
     return np.ctypeslib.as_array(pointer, tuple(tensor.shape))
 
@@ -44,7 +47,7 @@ class RawSquare(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return 2 * torch.from_numpy(raw(ctx.saved_tensors[0]).copy()) * gradient
+        return 2 * torch.tensor(raw(ctx.saved_tensors[0]).copy(), device=gradient.device) * gradient
 
 
 class RawDoubleInPlace(torch.autograd.Function):
@@ -167,7 +170,14 @@ def counting_tower(function):
     return tower(function)
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.devices("cpu", "virtual")
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=ON_CPU_ONLY if name.startswith(("numpy", "dlpack")) else ())
+        for name in FUNCTIONS
+    ],
+)
 def test_opaque_code(name, mode):
     check(lambda: counting_tower(FUNCTIONS[name]), mode, steps=4)
 

@@ -11,3 +11,11 @@ SEEDS_PER_GROUP = 50
 def test_random_programs_at_random_budgets(group):
     seeds = range(group * SEEDS_PER_GROUP, (group + 1) * SEEDS_PER_GROUP)
     assert Counter(map(compare, seeds))["evicted"] >= 0.6 * SEEDS_PER_GROUP
+
+
+@pytest.mark.devices("virtual")
+# On an accelerator, an op that has not been seen may go over the budget, and a warning says so.
+@pytest.mark.filterwarnings("ignore:ebbtide. a step went up to")
+def test_random_programs_on_an_accelerator():
+    outcomes = Counter(compare(seed, first_budgeted_step=1) for seed in range(SEEDS_PER_GROUP))
+    assert outcomes["evicted"] >= 0.6 * SEEDS_PER_GROUP

@@ -5,7 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from harness import ROWS, WIDTH, batch, check, plain_step, tower
+from harness import ON_ANY_DEVICE, ON_CPU_ONLY, ROWS, WIDTH, batch, check, plain_step, tower
+
+pytestmark = ON_ANY_DEVICE
 
 
 def with_layer(make_layer, shape=(ROWS, WIDTH)):
@@ -124,11 +126,11 @@ def change_biases_through_numpy(model, _inputs):
         change_biases,
         change_weights_unversioned,
         replace_weights,
-        change_biases_through_numpy,
+        pytest.param(change_biases_through_numpy, marks=ON_CPU_ONLY),
         lambda _, inputs: inputs.add_(1),
         lambda _, inputs: inputs.data.zero_(),
         lambda _, inputs: inputs.resize_(4 * ROWS, WIDTH).fill_(3),
-        lambda _, inputs: inputs.numpy().fill(2),
+        pytest.param(lambda _, inputs: inputs.numpy().fill(2), marks=ON_CPU_ONLY),
     ],
 )
 def test_a_parameter_or_input_changed_between_forward_and_backward(change, mode):
@@ -169,7 +171,7 @@ RANDOM_OPS = {
 @pytest.mark.parametrize("op", RANDOM_OPS)
 def test_random_ops(op, mode):
     def setup(block):
-        block.generator = torch.Generator().manual_seed(5)
+        block.generator = torch.Generator(torch.get_default_device()).manual_seed(5)
 
     def step(model, index):
         return [*plain_step(model), *(block.generator.get_state() for block in model)]

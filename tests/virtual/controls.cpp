@@ -23,6 +23,7 @@ const std::map<std::string, bool Behaviour::*>& switches() {
   static const std::map<std::string, bool Behaviour::*> by_name{
       {"runs_copies_late", &Behaviour::runs_copies_late},
       {"host_runs_ahead", &Behaviour::host_runs_ahead},
+      {"keeps_timeline", &Behaviour::keeps_timeline},
       {"spills", &Behaviour::spills},
       {"has_expandable_segments", &Behaviour::has_expandable_segments}};
   return by_name;
@@ -79,6 +80,14 @@ const char* virtual_take_faults() {
   static std::string text;
   text.clear();
   for (const std::string& fault : std::exchange(Machine::get().faults, {})) text += fault + "\n";
+  return text.c_str();
+}
+
+/// The text lasts until the next call.
+const char* virtual_take_timeline() {
+  const auto lock = lock_machine();
+  static std::string text;
+  text = std::exchange(Machine::get().timeline, {});
   return text.c_str();
 }
 

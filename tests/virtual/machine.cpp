@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iomanip>
+#include <sstream>
 #include <utility>
 
 namespace ebbtide::virtual_device {
@@ -73,6 +75,7 @@ void Machine::submit(Stream& stream, Work work) {
   }
   if (work.unit == Work::Unit::kCompute) {
     stream.ready_seconds += work.seconds;
+    add_to_timeline(work, stream.ready_seconds);
     run_copies_before(stream.clock);
     return work.run();
   }
@@ -80,8 +83,17 @@ void Machine::submit(Stream& stream, Work work) {
   double& engine_seconds = engine_free_seconds_.at(is_second ? 1 : 0);
   engine_seconds = stream.ready_seconds =
       std::max(engine_seconds, stream.ready_seconds) + work.seconds;
+  add_to_timeline(work, engine_seconds);
   late_copies_.push_back({access.epoch, std::move(work.run)});
   if (!behaviour.runs_copies_late) run_copies_before(stream.clock);
+}
+
+void Machine::add_to_timeline(const Work& work, double end_seconds) {
+  if (!behaviour.keeps_timeline) return;
+  std::ostringstream line;
+  line << std::setprecision(15) << end_seconds - work.seconds << ' ' << end_seconds << ' '
+       << (work.unit == Work::Unit::kCompute ? work.label : "link") << '\n';
+  timeline += line.str();
 }
 
 void Machine::record(Event& event, Stream& stream) {

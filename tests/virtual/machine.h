@@ -26,6 +26,7 @@ struct Behaviour {
   /// Past its capacity it takes host memory and says nothing, as drivers on Windows do.
   bool spills = false;
   bool has_expandable_segments = false;
+  bool keeps_timeline = false;
   /// These count down, and strike once, at zero.
   double waits_before_omission = -1;
   double calls_before_failure = -1;
@@ -110,6 +111,8 @@ class Machine {
   std::map<std::string, double> counts;
   /// Races and misuses. A test ends by asserting that there are none.
   std::vector<std::string> faults;
+  /// A line for each piece of work: its start and end in seconds, and its label.
+  std::string timeline;
 
  private:
   struct LateCopy {
@@ -125,6 +128,7 @@ class Machine {
   void follow_implicit_order(Stream& stream);
   void run_copies_before(const Clock& clock);
   void observe(const Event& event);
+  void add_to_timeline(const Work& work, double end_seconds);
 
   std::deque<Stream> streams_;
   Clock host_clock_;

@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -150,6 +151,11 @@ class Launch {
     const auto original = originals_.find(tensor.unsafeGetTensorImpl());
     if (original != originals_.end()) return original->second.first;
     if (name_ == "aten::copy_") return tensor;
+    const auto is_viewed_and_normal = [&](const auto& entry) {
+      return entry.second.second.is_alias_of(tensor) && !entry.second.first.is_inference();
+    };
+    std::optional<c10::InferenceMode> as_its_base;
+    if (std::ranges::any_of(originals_, is_viewed_and_normal)) as_its_base.emplace(false);
     return look_alike(tensor, to_device(tensor.storage()), c10::DispatchKey::PrivateUse1);
   }
 

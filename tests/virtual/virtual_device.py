@@ -28,6 +28,7 @@ def install():
     _library.virtual_set.restype = ctypes.c_bool
     _library.virtual_count.restype = ctypes.c_double
     _library.virtual_take_faults.restype = ctypes.c_char_p
+    _library.virtual_take_timeline.restype = ctypes.c_char_p
     _library.virtual_install()
     torch.utils.rename_privateuse1_backend("virtual")
     torch._register_device_module("virtual", sys.modules[__name__])
@@ -59,6 +60,12 @@ def seconds():
 
 def take_faults():
     return _library.virtual_take_faults().decode().splitlines()
+
+
+def take_timeline():
+    """(start seconds, end seconds, label) of the work so far; an async copy's label is "link"."""
+    lines = _library.virtual_take_timeline().decode().splitlines()
+    return [(float(start), float(end), label) for start, end, label in map(str.split, lines)]
 
 
 # The rest is what torch asks of a device's module.

@@ -1,0 +1,156 @@
+"""Ordering and timing on the virtual accelerator. Any race fails the test that it happens in."""
+
+import pytest
+import torch
+
+import ebbtide
+import virtual_device
+from harness import ACTIVATION_BYTES, OFFLOAD, RECOMPUTE, batch, check, plain_step, tight, tower
+from measure import digest
+
+pytestmark = pytest.mark.devices("virtual")
+
+
+def planned_model(options, function=None):
+    model = ebbtide.wrap(tower(function), **options)
+    for _ in range(4):
+        take_step(model)
+    return model
+
+
+def take_step(model):
+    model.zero_grad()
+    plain_step(model)
+
+
+@pytest.mark.parametrize("copy_engines", [1, 2])
+@pytest.mark.parametrize("host_runs_ahead", [False, True])
+@pytest.mark.parametrize("runs_copies_late", [False, True])
+def test_copies_may_run_whenever_cuda_allows(runs_copies_late, host_runs_ahead, copy_engines):
+    virtual_device.configure(
+        runs_copies_late=runs_copies_late,
+        host_runs_ahead=host_runs_ahead,
+        copy_engines=copy_engines,
+    )
+    check(tower, OFFLOAD, share=0.4)
+
+
+def test_the_host_runs_many_steps_ahead_of_the_device(mode):
+    def gradients_after_steps(options):
+        torch.manual_seed(0)
+        model = ebbtide.wrap(tower(), **options) if options else tower()
+        for index in range(12):
+            if index == 4:
+                waits = virtual_device.count("synchronizations")
+            plain_step(model)
+        assert virtual_device.count("synchronizations") == waits
+        assert not options or ebbtide.stats(model).peak_bytes <= options["budget"]
+        return [digest(parameter.grad) for parameter in model.parameters()]
+
+    assert gradients_after_steps(tight(mode)) == gradients_after_steps(None)
+
+
+@pytest.mark.parametrize("kind", ["out<default", "default<out", "in<default", "default<in"])
+def test_leaving_out_a_kind_of_wait_is_a_race(kind):
+    model = planned_model(tight(OFFLOAD))
+    assert virtual_device.take_faults() == []
+    virtual_device.configure(omitted_waits=kind)
+    take_step(model)
+    virtual_device.seconds()
+    assert any(fault.startswith("race") for fault in virtual_device.take_faults())
+
+
+def test_a_device_other_than_the_first(mode):
+    with virtual_device.device(1):
+        check(tower, mode)
+        assert torch.accelerator.max_memory_allocated(1) > ACTIVATION_BYTES
+
+
+def test_a_model_that_is_not_on_the_current_device(mode):
+    def gradients(options):
+        torch.manual_seed(0)
+        with torch.device("virtual:1"):
+            model, x = tower(lambda _, x: torch.dropout(x, 0.1, True)), batch()
+        if options:
+            ebbtide.wrap(model, **options)
+        for _ in range(3):
+            model(x).sum().backward()
+        assert not options or ebbtide.stats(model).peak_bytes <= options["budget"]
+        assert torch.accelerator.current_device_index() == 0
+        return [digest(parameter.grad) for parameter in model.parameters()]
+
+    torch.accelerator.reset_peak_memory_stats(0)
+    standing_bytes = torch.accelerator.memory_allocated(0)
+    assert gradients(tight(mode)) == gradients(None)
+    assert torch.accelerator.max_memory_allocated(0) == standing_bytes
+
+
+def test_a_planned_step_neither_waits_for_the_device_nor_pins(mode):
+    model = planned_model(tight(mode))
+    watched = ["synchronizations", "pinned allocations"]
+    before = [virtual_device.count(name) for name in watched]
+    for _ in range(40):
+        take_step(model)
+    assert [virtual_device.count(name) for name in watched] == before
+    stats = ebbtide.stats(model)
+    assert stats.predicted_peak_bytes > 0
+    assert stats.recomputed_ops + stats.offloaded_bytes > 0
+
+
+@pytest.mark.parametrize(("dear", "cheap"), [("tanh", "exp"), ("exp", "tanh")])
+def test_op_times_come_from_the_device(dear, cheap):
+    """The two ops take the host about as long, and save as much."""
+    virtual_device.configure(**{f"aten::{dear}": 1e-2})
+    model = planned_model(tight(RECOMPUTE, 24), lambda _, x: x.tanh() + x.exp())
+    before = {name: virtual_device.count(f"op aten::{name}") for name in (dear, cheap)}
+    take_step(model)
+    replays = {name: virtual_device.count(f"op aten::{name}") - before[name] - 8 for name in before}
+    assert replays[dear] == 0
+    assert replays[cheap] > 0
+
+
+def test_copies_hide_behind_compute():
+    def step_seconds(options):
+        model = planned_model(options)
+        start = virtual_device.seconds()
+        take_step(model)
+        return virtual_device.seconds() - start, ebbtide.stats(model)
+
+    virtual_device.configure(**{"aten::addmm": 1e-4, "aten::mm": 1e-4})
+    ample_seconds, _ = step_seconds({"budget": "1GiB"})
+    seconds, stats = step_seconds(tight(OFFLOAD))
+    assert stats.offloaded_bytes / 12e9 > 0.05 * ample_seconds
+    assert seconds < 1.005 * ample_seconds
+
+
+def test_stalls_are_timed_on_the_device():
+    virtual_device.configure(link_bytes_per_second=1e8)
+    model = planned_model(tight(OFFLOAD))
+    start = virtual_device.seconds()
+    take_step(model)
+    seconds = virtual_device.seconds() - start
+    assert 0.9 * seconds < ebbtide.stats(model).stall_seconds < seconds
+
+
+def test_replays_and_copies_are_nvtx_ranges(mode):
+    model = planned_model(tight(mode))
+    names = ["offload", "prefetch"] if mode is OFFLOAD else ["recompute"]
+    before = [virtual_device.count(f"range ebbtide::{name}") for name in names]
+    take_step(model)
+    stats = ebbtide.stats(model)
+    for name, count in zip(names, before, strict=True):
+        ranges = virtual_device.count(f"range ebbtide::{name}") - count
+        assert ranges == (stats.recomputed_ops or stats.offloaded_bytes // ACTIVATION_BYTES) > 0
+    assert virtual_device.count("open ranges") == 0
+
+
+def test_capture_into_a_graph_is_refused(mode):
+    model = planned_model(tight(mode))
+    x = batch()
+    with torch.Stream("virtual"):
+        virtual_device.configure(is_capturing=True)
+        with pytest.raises(RuntimeError, match="cannot be captured into a CUDA graph"):
+            model(x)
+        virtual_device.configure(is_capturing=False)
+    take_step(model)
+    assert ebbtide.stats(model).predicted_peak_bytes > 0
