@@ -28,3 +28,5 @@ jobs=$(awk -v cores="$(nproc)" \
   '/MemAvailable/ { n = int($2 / 2097152); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)
 export CMAKE_BUILD_PARALLEL_LEVEL="${CMAKE_BUILD_PARALLEL_LEVEL:-$jobs}"
 export CCACHE_BASEDIR="$PWD"
+# The name that pip's build uses too, so that all builds share ccache's entries.
+! command -v g++ > /dev/null || export CXX="${CXX:-g++}"

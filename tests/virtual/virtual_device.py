@@ -65,7 +65,8 @@ def take_faults():
 def take_timeline():
     """(start seconds, end seconds, label) of the work so far; an async copy's label is "link"."""
     lines = _library.virtual_take_timeline().decode().splitlines()
-    return [(float(start), float(end), label) for start, end, label in map(str.split, lines)]
+    fields = (line.split(maxsplit=2) for line in lines)
+    return [(float(start), float(end), label) for start, end, label in fields]
 
 
 # The rest is what torch asks of a device's module.
