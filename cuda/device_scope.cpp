@@ -41,6 +41,7 @@ DeviceScope::DeviceScope(int device) {
   check(cudaSetDevice(device), "cudaSetDevice");
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): the constructor has looked the calls up.
 DeviceScope::~DeviceScope() {
   // It fails only once the driver has shut down.
   static_cast<void>(context_calls().set(previous_));

@@ -81,7 +81,8 @@ KnownStep& PlanCache::add(Recording recording, const KnownStep* replaced) {
   steps_.remove_if([&](const KnownStep& step) {
     if (&step == replaced) return true;
     op_count += step.recording.graph.op_count();
-    return ++step_count > 1 && (step_count > kMostSteps || op_count > kMostOps);
+    ++step_count;
+    return step_count > 1 && (step_count > kMostSteps || op_count > kMostOps);
   });
   return steps_.front();
 }

@@ -28,6 +28,7 @@ void take_warm_times(planner::Graph& graph) {
   for (planner::Op& op : graph.ops) {
     if (op.inputs.empty()) continue;
     std::vector<std::int64_t> sizes;
+    sizes.reserve(op.inputs.size() + op.outputs.size());
     for (const planner::ValueId id : op.inputs) sizes.push_back(graph.values[id].bytes);
     for (const planner::ValueId id : op.outputs) sizes.push_back(graph.values[id].bytes);
     alike[{op.name, std::move(sizes)}].push_back(&op);

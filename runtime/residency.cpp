@@ -139,7 +139,7 @@ bool Residency::can_offload(const Value& value) const {
 
 bool Residency::copy_out(Value& value) {
   if (value.is_on_host()) return true;
-  if (!can_offload(value)) return false;
+  if (!host_pool_ || !can_offload(value)) return false;
   std::optional<HostBlock> block = host_pool_->allocate(value.bytes);
   if (!block) return false;
   value.host = std::move(*block);
@@ -187,7 +187,7 @@ void Residency::await(Value& value) {
 }
 
 void Residency::release_host(Value& value) {
-  if (value.is_on_host()) host_pool_->release(std::exchange(value.host, {}));
+  if (host_pool_ && value.is_on_host()) host_pool_->release(std::exchange(value.host, {}));
 }
 
 bool Residency::drop(Value& value) {

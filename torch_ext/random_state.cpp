@@ -34,9 +34,8 @@ void copy_state(at::Generator& from, at::Generator& to) {
 
 }  // namespace
 
-RandomState::RandomState(at::Generator generator, c10::Device device)
-    : generator_(generator.defined() ? std::move(generator)
-                                     : at::globalContext().defaultGenerator(device)),
+RandomState::RandomState(const at::Generator& generator, c10::Device device)
+    : generator_(generator.defined() ? generator : at::globalContext().defaultGenerator(device)),
       snapshot_(snapshot_of(generator_)) {}
 
 void RandomState::rewind() {

@@ -10,7 +10,7 @@ namespace ebbtide::torch_ext {
 class RandomState {
  public:
   /// `generator` may be undefined, which means the device's default.
-  RandomState(at::Generator generator, c10::Device device);
+  RandomState(const at::Generator& generator, c10::Device device);
 
   /// A private generator in that state.
   [[nodiscard]] at::Generator fork() const { return snapshot_.clone(); }

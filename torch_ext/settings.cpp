@@ -37,6 +37,7 @@ Size read_text(const char* option, const std::string& whole, bool is_rate) {
   text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
   double percent = -1;
   const char* const end = text.data() + text.size();
+  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it is given the end.
   if (std::from_chars(text.data(), end, percent).ptr != end || !(percent >= 0 && percent <= 100)) {
     refuse(option, "\"" + whole + "\" is not a percentage from 0% to 100%");
   }

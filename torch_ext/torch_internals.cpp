@@ -15,6 +15,7 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 
 /// The keys that say nothing about what kind of tensor carries them.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): these are only bit operations.
 const DispatchKeySet kIncidentalKeys =
     c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
     DispatchKeySet({DispatchKey::Conjugate, DispatchKey::Negative});

@@ -38,8 +38,10 @@ void Timeline::change_within_stage(Moment moment, std::int64_t bytes) {
   const auto at = std::ranges::lower_bound(stage.changes, moment, {}, &Change::moment);
   if (at == stage.changes.end() || at->moment != moment) {
     stage.changes.insert(at, {moment, bytes});
-  } else if ((at->bytes += bytes) == 0) {
+  } else if (at->bytes + bytes == 0) {
     stage.changes.erase(at);
+  } else {
+    at->bytes += bytes;
   }
   std::int64_t running_bytes = 0;
   std::int64_t rise_bytes = 0;

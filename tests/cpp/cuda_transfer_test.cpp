@@ -3,6 +3,7 @@
 namespace ebbtide::runtime {
 
 struct CudaMemoryOnASideStream : CudaMemory {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): the suite is a template.
   std::unique_ptr<TransferBackend> make() {
     stream = cuda::make_side_stream();
     compute = stream.get();

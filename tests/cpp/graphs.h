@@ -1,4 +1,4 @@
-// Graphs for planner tests.
+// Graphs for the planner's tests and benchmarks.
 #pragma once
 
 #include <algorithm>
@@ -79,8 +79,10 @@ inline Graph chain(int layers, std::int64_t bytes) {
 
 /// Skip connections, in-place ops, second outputs, opaque ops, workspace and unused saves.
 inline Graph random_graph(std::mt19937& random, int forward_ops) {
-  const auto below = [&](std::size_t bound) { return static_cast<int>(random() % bound); };
-  const auto seconds = [&] { return 1e-4 * (1 + below(below(3) == 0 ? 100 : 5)); };
+  const auto below = [&](std::size_t bound) { return static_cast<std::int64_t>(random() % bound); };
+  const auto seconds = [&] {
+    return 1e-4 * static_cast<double>(1 + below(below(3) == 0 ? 100 : 5));
+  };
   GraphBuilder builder;
   std::vector<ValueId> readable{builder.input(1000)};
   std::vector<std::vector<ValueId>> saves;
@@ -105,9 +107,10 @@ inline Graph random_graph(std::mt19937& random, int forward_ops) {
   }
   ValueId gradient = builder.op(seconds(), {readable.back()}, 1000, false);
   std::vector<ValueId> unused;
-  for (auto saved = saves.rbegin(); saved != saves.rend(); ++saved) {
-    if (below(20) == 0) unused.insert(unused.end(), saved->begin(), saved->end());
-    gradient = builder.backward(2 * seconds(), *saved, gradient, 1000 * (1 + below(10)));
+  std::ranges::reverse(saves);
+  for (const std::vector<ValueId>& saved : saves) {
+    if (below(20) == 0) unused.insert(unused.end(), saved.begin(), saved.end());
+    gradient = builder.backward(2 * seconds(), saved, gradient, 1000 * (1 + below(10)));
   }
   Graph graph = builder.finish();
   for (const ValueId id : unused) graph.values[id].saved_until = graph.op_count() - 1;

@@ -36,7 +36,7 @@ TEST(HostPool, UsesItsWholeBudgetWhateverTheFragmentation) {
     live.pop_back();
   }
   for (const auto& entry : live) pool.release(entry.first);
-  EXPECT_EQ(pool.allocate(1000).value().size(), 1);
+  EXPECT_EQ(pool.allocate(1000).value_or(HostBlock()).size(), 1);
   EXPECT_EQ(faults.slab_bytes, 1000);
 }
 

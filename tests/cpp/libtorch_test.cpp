@@ -143,18 +143,18 @@ TEST(LibTorch, RandlaNetHasThePublishedParameterCount) {
 }
 
 TEST(LibTorch, CustomFunctionsThatUsePointersStayExact) {
-  expect_exact([] { return tower([](Tensor x) { return RawTriple::apply(std::move(x)); }); },
+  expect_exact([] { return tower([](const Tensor& x) { return RawTriple::apply(x); }); },
                kTowerLoss, 0.6);
 }
 
 TEST(LibTorch, CustomOpsAreNeverReplayed) {
-  const auto function = [](Tensor x) {
+  const auto function = [](const Tensor& x) {
     static const auto op = c10::Dispatcher::singleton()
                                .findSchemaOrThrow("ebbtide_tests::unruly", "")
                                .typed<Tensor(const Tensor&)>();
     const Tensor scale = x.detach().cos();
     const Tensor noise = op.call(scale);
-    return std::move(x) * (scale + noise);
+    return x * (scale + noise);
   };
   expect_exact([&] { return tower(function); }, kTowerLoss, 0.7);
 }

@@ -18,7 +18,9 @@ std::int64_t count(const Plan& plan, ActionKind kind) {
 }
 
 Plan planned(const Problem& problem) {
-  return make_plan(problem).value();
+  std::optional<Plan> plan = make_plan(problem);
+  if (!plan) throw std::runtime_error("no plan was found");
+  return *std::move(plan);
 }
 
 TEST(Planner, EvictsNothingFromAStepThatFits) {

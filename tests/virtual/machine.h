@@ -40,7 +40,8 @@ struct Behaviour {
 
 /// Counts a countdown of Behaviour down, and returns whether it strikes now.
 inline bool strikes(double& countdown) {
-  return countdown >= 0 && countdown-- == 0;
+  if (countdown < 0) return false;
+  return countdown-- == 0;
 }
 
 struct Stream {

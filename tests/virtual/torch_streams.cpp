@@ -43,7 +43,7 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   void setDevice(c10::Device device) const override { Machine::bound_device() = index_of(device); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    Machine::bound_device() = static_cast<int>(device.index());
+    Machine::bound_device() = static_cast<unsigned char>(device.index());
   }
   [[nodiscard]] c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device before = getDevice();
