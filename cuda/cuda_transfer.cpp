@@ -98,6 +98,11 @@ class CudaTransfer final : public runtime::TransferBackend {
     return stalls_.seconds();
   }
 
+  double settled_stall_seconds() override {
+    const DeviceScope scope(device_);
+    return stalls_.settled_seconds();
+  }
+
   void reset_stall_seconds() override { stalls_.reset(); }
 
  private:

@@ -65,6 +65,9 @@ struct Plan {
   std::int64_t peak_bytes = 0;
   std::int64_t host_peak_bytes = 0;
   double step_seconds = 0;
+  /// What the plan adds to the plain step, and what any plan inside the limits must add.
+  double extra_seconds = 0;
+  double least_extra_seconds = 0;
 
   bool operator==(const Plan&) const = default;
 };

@@ -2,6 +2,8 @@
 
 #include <oneapi/tbb/parallel_for.h>
 
+#include <algorithm>
+#include <future>
 #include <stdexcept>
 #include <vector>
 
@@ -16,6 +18,23 @@ namespace {
 
 constexpr std::int64_t kTrialsPerValue = 400;
 constexpr std::int64_t kMostTrials = 200'000;
+// In a small graph one wrong choice is a large share of the step, and a start costs little.
+constexpr OpId kOpsOverAllStarts = 1024;
+constexpr OpId kMostStarts = 16;
+
+template <typename Work>
+void side_by_side(std::size_t count, const Work& work) {
+#ifdef __SANITIZE_THREAD__
+  // TSan cannot see the ordering inside a stock oneTBB. This way it still checks the work itself.
+  std::vector<std::future<void>> running;
+  for (std::size_t index = 0; index < count; ++index) {
+    running.push_back(std::async(std::launch::async, work, index));
+  }
+  for (std::future<void>& each : running) each.get();
+#else
+  tbb::parallel_for(std::size_t{0}, count, work);
+#endif
+}
 
 Plan checked_plan(const Problem& problem, const std::vector<History>& histories) {
   Plan plan = lower(problem, histories);
@@ -23,7 +42,9 @@ Plan checked_plan(const Problem& problem, const std::vector<History>& histories)
   if (!verdict.fault.empty()) throw std::logic_error("make_plan: invalid plan, " + verdict.fault);
   plan.peak_bytes = verdict.peak_bytes;
   plan.host_peak_bytes = verdict.host_peak_bytes;
-  plan.step_seconds = simulate(problem, plan).step_seconds;
+  const Timing timing = simulate(problem, plan);
+  plan.step_seconds = timing.step_seconds;
+  plan.extra_seconds = timing.extra_seconds;
   return plan;
 }
 
@@ -37,7 +58,9 @@ std::optional<Plan> search(const Problem& problem, Effort effort, std::size_t st
   if (fits) descended = checked_plan(problem, search.schedule().bookmarked());
   if (fits && effort == Effort::kQuick) return descended;
 
-  search.anneal(kTrialsPerValue, kMostTrials);
+  // Each further pair of starts is hotter.
+  const std::size_t pair = start / 2;
+  search.anneal(kTrialsPerValue, kMostTrials, 1 + static_cast<double>(pair * pair));
   if (!search.has_fit() && !search.descend()) return std::nullopt;
   // The search's own clock is rough about copies, so the simulator chooses.
   Plan annealed = checked_plan(problem, search.schedule().bookmarked());
@@ -61,13 +84,18 @@ std::optional<Plan> make_plan(const Problem& problem, Effort effort) {
   if (plain_peak_bytes(problem) <= problem.limits.device_bytes) {
     return search(problem, Effort::kQuick, 0);
   }
-  std::vector<std::optional<Plan>> plans(effort == Effort::kQuick ? 1 : 2);
-  tbb::parallel_for(std::size_t{0}, plans.size(),
-                    [&](std::size_t start) { plans[start] = search(problem, effort, start); });
+  const OpId starts = std::clamp(kOpsOverAllStarts / problem.graph.op_count(), 2, kMostStarts);
+  std::vector<std::optional<Plan>> plans(effort == Effort::kQuick ? 1 : starts);
+  double least_seconds = 0;
+  side_by_side(plans.size(), [&](std::size_t start) {
+    plans[start] = search(problem, effort, start);
+    if (start == 0) least_seconds = least_extra_seconds(Schedule(problem));
+  });
   std::optional<Plan> best;
   for (std::optional<Plan>& plan : plans) {
     if (plan && (!best || plan->step_seconds < best->step_seconds)) best = std::move(plan);
   }
+  if (best) best->least_extra_seconds = least_seconds;
   return best;
 }
 

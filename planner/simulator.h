@@ -7,6 +7,8 @@ namespace ebbtide::planner {
 
 struct Timing {
   double step_seconds = 0;
+  /// Beyond the program's own ops.
+  double extra_seconds = 0;
   double replay_seconds = 0;
   /// How long the compute stream waited for copies.
   double stall_seconds = 0;

@@ -47,6 +47,8 @@ void bind_stats(py::module_& module) {
   py::class_<Stats>(module, "Stats")
       .def_readonly("peak_bytes", &Stats::peak_bytes)
       .def_readonly("predicted_peak_bytes", &Stats::predicted_peak_bytes)
+      .def_readonly("predicted_extra_seconds", &Stats::predicted_extra_seconds)
+      .def_readonly("least_extra_seconds", &Stats::least_extra_seconds)
       .def_readonly("kept_bytes", &Stats::kept_bytes)
       .def_readonly("recomputed_ops", &Stats::recomputed_ops)
       .def_readonly("recomputed_bytes", &Stats::recomputed_bytes)

@@ -56,7 +56,7 @@ void Engine::announce_input(std::int64_t bytes) {
   navigator_.note_outputs(op_count() - 1, recorder_.last_signature());
 }
 
-void Engine::end_step(bool is_complete, const Navigator::CompleteTimes& complete_times) {
+void Engine::end_step(bool is_complete, const ReadTimes& read_times) {
   residency_.stats() = stats();
   std::int64_t weight_bytes = 0;
   for (const auto& value : residency_.values()) {
@@ -66,7 +66,7 @@ void Engine::end_step(bool is_complete, const Navigator::CompleteTimes& complete
   const Stats& counts = residency_.stats();
   const bool has_evicted = has_evicted_ || counts.recomputed_ops > 0 || counts.offloaded_bytes > 0;
   navigator_.end_step(recorder_.finish(weight_bytes), {is_complete, has_evicted, counts.peak_bytes},
-                      complete_times);
+                      read_times);
   if (is_complete) known_late_bytes_ = late_bytes_;
   keeper_.set_unknown_bytes(0);
   keeper_.set_first_tick(++tick_);
@@ -76,13 +76,14 @@ void Engine::end_step(bool is_complete, const Navigator::CompleteTimes& complete
 Stats Engine::stats() {
   Stats stats = residency_.stats();
   stats.peak_bytes = std::max(stats.peak_bytes, keeper_.peak_bytes());
-  if (is_in_step()) {
-    const std::int64_t planned_bytes = navigator_.predicted_peak_bytes();
+  if (const planner::Plan* plan = navigator_.plan()) {
     const std::int64_t budget_bytes = options_.limits.device_bytes;
     const Headroom headroom = device_.headroom();
     const std::int64_t rounding_bytes =
         headroom.aim_bytes(budget_bytes, 0) - headroom.aim_bytes(budget_bytes, 1);
-    stats.predicted_peak_bytes = planned_bytes == 0 ? 0 : planned_bytes + rounding_bytes;
+    stats.predicted_peak_bytes = navigator_.predicted_peak_bytes() + rounding_bytes;
+    stats.predicted_extra_seconds = plan->extra_seconds;
+    stats.least_extra_seconds = plan->least_extra_seconds;
   }
   stats.plans_made = navigator_.plans_made();
   return stats;

@@ -76,9 +76,11 @@ class Engine {
   void begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes = 0);
   /// Sizes given before the first op let the right plan be chosen at once.
   void announce_input(std::int64_t bytes);
-  void end_step(bool is_complete, const Navigator::CompleteTimes& complete_times);
+  void end_step(bool is_complete, const ReadTimes& read_times);
   [[nodiscard]] bool is_in_step() const { return recorder_.is_recording(); }
   [[nodiscard]] bool is_following_plan() const { return follower_.is_following(); }
+  /// Whether the times of the step's ops are of any use.
+  [[nodiscard]] bool wants_times() const { return navigator_.wants_times(); }
   [[nodiscard]] planner::OpId op_count() const { return recorder_.op_count(); }
 
   /// Only in a step. Every begin_op that returns must be followed by end_op.

@@ -62,13 +62,22 @@ void Navigator::choose_plan(planner::OpId op_count) {
   chosen_ = best;
 }
 
-std::int64_t Navigator::predicted_peak_bytes() const {
-  if (!follower_.is_following()) return 0;
-  return chosen_->plan->peak_bytes + opening_bytes_ - chosen_->recording.opening_bytes;
+const planner::Plan* Navigator::plan() const {
+  return follower_.is_following() && chosen_->plan ? &*chosen_->plan : nullptr;
 }
 
-void Navigator::end_step(Recording recording, const Outcome& outcome,
-                         const CompleteTimes& complete_times) {
+bool Navigator::wants_times() const {
+  return plan() == nullptr ||
+         (chosen_->steps_before_timing == 0 && chosen_->warm_times.wants_step());
+}
+
+std::int64_t Navigator::predicted_peak_bytes() const {
+  if (plan() == nullptr) return 0;
+  return plan()->peak_bytes + opening_bytes_ - chosen_->recording.opening_bytes;
+}
+
+void Navigator::end_step(Recording recording, const Outcome& outcome, const ReadTimes& read_times) {
+  const KnownStep* followed = plan() == nullptr ? nullptr : chosen_;
   // The step no longer holds what it held when it was recorded: more, or much less.
   const bool is_misdescribed =
       chosen_ != nullptr && !has_started_late_ &&
@@ -81,7 +90,7 @@ void Navigator::end_step(Recording recording, const Outcome& outcome,
   cache_.match_end(static_cast<planner::OpId>(recording.signatures.size()));
   KnownStep* known = cache_.best_match();
   if (known == nullptr) {
-    complete_times(recording.graph);
+    complete_times(recording.graph, read_times);
     cache_.add(std::move(recording), nullptr).is_ample = !outcome.has_evicted;
     return;
   }
@@ -90,6 +99,16 @@ void Navigator::end_step(Recording recording, const Outcome& outcome,
                          &OpSignature::output_bytes, &OpSignature::output_bytes);
   if (!is_misdescribed || !is_same_size || known->failures >= kMostFailures) {
     cache_.mark_used(*known);
+    if (known != followed || !is_same_size || !known->steps_before_timing) return;
+    if (*known->steps_before_timing > 0) {
+      --*known->steps_before_timing;
+      return;
+    }
+    if (known->warm_times.wants_step() &&
+        recording.graph.op_count() == known->recording.graph.op_count()) {
+      known->warm_times.add_step(recording.graph, read_times);
+    }
+    source_.tune(*known);
     return;
   }
   for (planner::OpId op = 0; op < std::ssize(recording.signatures); ++op) {

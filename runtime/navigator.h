@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 
 #include "runtime/follower.h"
 #include "runtime/plan_cache.h"
@@ -13,9 +12,6 @@ namespace ebbtide::runtime {
 /// decides what is remembered of the step.
 class Navigator {
  public:
-  /// Fills in op times that were not known when the ops were recorded.
-  using CompleteTimes = std::function<void(planner::Graph&)>;
-
   struct Outcome {
     /// It ran a backward, and did not fail. Any other step teaches nothing.
     bool is_complete = false;
@@ -35,10 +31,14 @@ class Navigator {
   /// The online policy had to act.
   void note_intervention() { has_intervened_ = true; }
   void leave_plan();
-  void end_step(Recording recording, const Outcome& outcome, const CompleteTimes& complete_times);
+  void end_step(Recording recording, const Outcome& outcome, const ReadTimes& read_times);
 
   [[nodiscard]] const PlanCache& cache() const { return cache_; }
   [[nodiscard]] std::int64_t plans_made() const { return source_.plans_made(); }
+  /// Null if the step follows none.
+  [[nodiscard]] const planner::Plan* plan() const;
+  /// The step has no plan, or one that waits to be tuned to its times.
+  [[nodiscard]] bool wants_times() const;
   /// 0 without a plan.
   [[nodiscard]] std::int64_t predicted_peak_bytes() const;
 

@@ -7,6 +7,7 @@
 
 #include "planner/plan.h"
 #include "runtime/recorder.h"
+#include "runtime/warm_times.h"
 
 namespace ebbtide::runtime {
 
@@ -22,6 +23,12 @@ struct KnownStep {
   bool is_ample = false;
   /// How often its plan has proved wrong, so that it was recorded anew.
   std::int32_t failures = 0;
+  /// Steps of just this size that are still to follow the plan before it is tuned to their times.
+  /// Empty if it has been tuned, or is not worth it.
+  std::optional<std::int32_t> steps_before_timing;
+  WarmTimes warm_times;
+  /// How much slower than its rate the link has proved, with compute running beside it.
+  double link_slowdown = 1;
 };
 
 /// Remembers recent steps, and narrows down, op by op, which of them the open step resembles.

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "planner/simulator.h"
 #include "runtime/scope_exit.h"
 
 namespace ebbtide::runtime {
@@ -17,6 +18,9 @@ constexpr std::int64_t kMarginsPerBudget = 512;
 constexpr std::int64_t kSparesPerBudget = 16;
 // Refining the plan of a shorter step takes longer than it saves in thousands of steps.
 constexpr double kShortestRefinedStepSeconds = 0.01;
+// A shape that is one of many is tuned only once it has come this often.
+constexpr std::int32_t kStepsBeforeTuningQuickPlan = 32;
+constexpr double kLargestLinkSlowdown = 4;
 
 void shift_background(planner::Graph& graph, std::int64_t bytes) {
   for (planner::Op& op : graph.ops) op.background_bytes += bytes;
@@ -41,6 +45,25 @@ void take_warm_times(planner::Graph& graph) {
   }
 }
 
+/// The slowdown of the link at which the simulator stalls as long as the real steps did.
+double explain_stalls(planner::Problem problem, const planner::Plan& plan, double stall_seconds) {
+  constexpr double kNotch = 1.1;
+  double slowdown = 1;
+  for (; slowdown * kNotch < kLargestLinkSlowdown; slowdown *= kNotch) {
+    problem.device.link_bytes_per_second /= kNotch;
+    const planner::Timing timing = planner::simulate(problem, plan);
+    // A stall of a thousandth of the step is the cost of asking.
+    if (timing.stall_seconds + 1e-3 * timing.step_seconds > stall_seconds) break;
+  }
+  return slowdown;
+}
+
+double plain_seconds(const planner::Graph& graph) {
+  double seconds = 0;
+  for (const planner::Op& op : graph.ops) seconds += op.seconds;
+  return seconds;
+}
+
 }  // namespace
 
 bool PlanSource::is_up_to_date(const KnownStep& step, std::int64_t opening_bytes) const {
@@ -50,27 +73,60 @@ bool PlanSource::is_up_to_date(const KnownStep& step, std::int64_t opening_bytes
   return step.is_ample || -growth_bytes < limits_.device_bytes / kSparesPerBudget;
 }
 
+planner::DeviceProfile PlanSource::profile(const KnownStep& step) const {
+  TransferBackend* transfer = residency_.transfer();
+  if (transfer == nullptr) return {};
+  return {.link_bytes_per_second = transfer->bytes_per_second() / step.link_slowdown,
+          .is_link_duplex = transfer->is_duplex()};
+}
+
 void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effort effort) {
-  planner::Problem problem{std::move(step.recording.graph), {}, limits_};
-  const ScopeExit give_back([&] { step.recording.graph = std::move(problem.graph); });
-  shift_background(problem.graph, opening_bytes - step.recording.opening_bytes);
+  shift_background(step.recording.graph, opening_bytes - step.recording.opening_bytes);
   step.recording.opening_bytes = opening_bytes;
   step.planned_opening_bytes = opening_bytes;
   step.planned_aim_bytes = aim_bytes();
+  const bool is_short = plain_seconds(step.recording.graph) < kShortestRefinedStepSeconds;
+  search(step, is_short ? planner::Effort::kQuick : effort);
+  step.steps_before_timing.reset();
+  step.warm_times = {};
+  if (!step.plan) return;
+  ++plans_made_;
+  if (step.is_ample || is_short) return;
+  step.steps_before_timing = effort == planner::Effort::kQuick ? kStepsBeforeTuningQuickPlan : 0;
+}
+
+void PlanSource::tune(KnownStep& step) {
+  if (step.steps_before_timing != 0 || !step.plan) return;
+  TransferBackend* transfer = residency_.transfer();
+  if (!step.warm_times.poll(transfer == nullptr ? 0 : transfer->settled_stall_seconds())) return;
+  step.warm_times.apply_to(step.recording.graph);
+  planner::Plan old_plan = *step.plan;
+  if (old_plan.host_peak_bytes > 0) {
+    step.link_slowdown *= explain_stalls({step.recording.graph, profile(step), limits_}, old_plan,
+                                         step.warm_times.stall_seconds());
+  }
+  step.steps_before_timing.reset();
+  step.warm_times = {};
+
+  search(step, planner::Effort::kFull);
+  const planner::Timing old =
+      planner::simulate({step.recording.graph, profile(step), limits_}, old_plan);
+  if (step.plan && step.plan->step_seconds < old.step_seconds) return;
+  old_plan.step_seconds = old.step_seconds;
+  old_plan.extra_seconds = old.extra_seconds;
+  old_plan.least_extra_seconds = step.plan ? step.plan->least_extra_seconds : 0;
+  step.plan = std::move(old_plan);
+}
+
+void PlanSource::search(KnownStep& step, planner::Effort effort) {
+  planner::Problem problem{std::move(step.recording.graph), profile(step), limits_};
+  const ScopeExit give_back([&] { step.recording.graph = std::move(problem.graph); });
   step.plan.reset();
   HostPool* pool = residency_.host_pool();
   problem.limits.host_bytes = pool == nullptr ? 0 : pool->budget_bytes();
-  if (pool != nullptr) {
-    problem.device.link_bytes_per_second = residency_.transfer()->bytes_per_second();
-    problem.device.is_link_duplex = residency_.transfer()->is_duplex();
-  }
-
   try {
     planner::validate(problem.graph);
     take_warm_times(problem.graph);
-    double step_seconds = 0;
-    for (const planner::Op& op : problem.graph.ops) step_seconds += op.seconds;
-    if (step_seconds < kShortestRefinedStepSeconds) effort = planner::Effort::kQuick;
     step.is_ample = planner::plain_peak_bytes(problem) <= aim_bytes();
     if (!step.is_ample) {
       problem.limits.device_bytes =
@@ -84,9 +140,7 @@ void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effo
     warn_(std::string("this step runs without a plan, because of a fault in Ebbtide: ") +
           error.what());
   }
-  if (!step.plan) return;
-  ++plans_made_;
-  if (pool != nullptr) pool->reserve(step.plan->host_peak_bytes);
+  if (step.plan && pool != nullptr) pool->reserve(step.plan->host_peak_bytes);
 }
 
 }  // namespace ebbtide::runtime

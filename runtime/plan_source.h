@@ -18,6 +18,8 @@ class PlanSource {
   [[nodiscard]] bool is_up_to_date(const KnownStep& step, std::int64_t opening_bytes) const;
   /// Leaves the step without a plan if none fits.
   void plan(KnownStep& step, std::int64_t opening_bytes, planner::Effort effort);
+  /// Once the step's warm times are in, plans it again for those and for the stalls seen.
+  void tune(KnownStep& step);
 
   [[nodiscard]] std::int64_t plans_made() const { return plans_made_; }
 
@@ -26,6 +28,9 @@ class PlanSource {
   [[nodiscard]] std::int64_t aim_bytes() const {
     return device_.headroom().aim_bytes(limits_.device_bytes, 2);
   }
+
+  [[nodiscard]] planner::DeviceProfile profile(const KnownStep& step) const;
+  void search(KnownStep& step, planner::Effort effort);
 
   const Device& device_;
   Residency& residency_;

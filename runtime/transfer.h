@@ -48,6 +48,8 @@ class TransferBackend {
   [[nodiscard]] virtual bool is_duplex() const { return true; }
   /// How long compute has waited in Copy::await since the last reset. May wait for the device.
   virtual double stall_seconds() = 0;
+  /// The same, between any two recent resets whose waits are all over. Never waits.
+  virtual double settled_stall_seconds() { return stall_seconds(); }
   /// Never waits.
   virtual void reset_stall_seconds() = 0;
 };

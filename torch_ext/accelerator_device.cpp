@@ -74,8 +74,6 @@ class AcceleratorDevice final : public ManagedDevice {
   }
 
   void end_step(std::int64_t peak_bytes) override {
-    // Backward through an earlier step's graph opens a step without begin_step.
-    timed_count_ = 0;
     watch_.end_step(stats(), peak_bytes, std::exchange(step_key_, 0));
     watch_.begin_step(stats());
   }
@@ -137,7 +135,7 @@ class AcceleratorDevice final : public ManagedDevice {
     const OpExpectation expectation = forecast_.expect(site);
     step_key_ = runtime::mix(step_key_, forecast_.op_key());
     is_heavy_ = site.traits.is_heavy;
-    is_timed_ = !site.is_planned;
+    is_timed_ = site.wants_time;
     return expectation;
   }
 
@@ -149,13 +147,14 @@ class AcceleratorDevice final : public ManagedDevice {
       before_op_ = stats().allocated_bytes[0];
     }
     if (!is_timed_) return;
-    if (timed_count_ == timed_.size()) timed_.emplace_back(torch_device().type());
-    timed_[timed_count_].op = op;
-    timed_[timed_count_].start.record(home_);
+    running_.emplace(op, torch_device().type()).start.record(home_);
   }
 
   OpMeasurement finish_op(std::int64_t output_bytes) override {
-    if (is_timed_) timed_[timed_count_++].end.record(home_);
+    if (is_timed_ && running_) {
+      running_->end.record(home_);
+      timed_.push_back(*std::exchange(running_, std::nullopt));
+    }
     const std::int64_t rise_bytes =
         forecast_.learn(before_op_, stats().allocated_bytes[0], output_bytes);
     const double seconds =
@@ -164,11 +163,17 @@ class AcceleratorDevice final : public ManagedDevice {
             before_op_.current + rise_bytes};
   }
 
-  void complete_times(planner::Graph& graph) override {
-    for (const TimedOp& timed : std::span(timed_).first(timed_count_)) {
-      timed.end.synchronize();
-      graph.ops[timed.op].seconds = std::max(timed.start.elapsedTime(timed.end), 0.0) / 1e3;
-    }
+  runtime::ReadTimes take_times() override {
+    auto timed = std::make_shared<std::vector<TimedOp>>(std::exchange(timed_, {}));
+    return [timed = std::move(timed)](std::span<double> op_seconds, bool may_wait) {
+      if (timed->empty()) return true;
+      if (!may_wait && !timed->back().end.query()) return false;
+      if (may_wait) timed->back().end.synchronize();
+      for (const TimedOp& each : *timed) {
+        op_seconds[each.op] = std::max(each.start.elapsedTime(each.end), 0.0) / 1e3;
+      }
+      return true;
+    };
   }
 
   std::int64_t take_unseen_peak_bytes() override {
@@ -178,10 +183,12 @@ class AcceleratorDevice final : public ManagedDevice {
 
  private:
   struct TimedOp {
-    explicit TimedOp(c10::DeviceType type)
-        : start(type, timing_flag<c10::EventFlag>()), end(type, timing_flag<c10::EventFlag>()) {}
+    TimedOp(planner::OpId id, c10::DeviceType type)
+        : op(id),
+          start(type, timing_flag<c10::EventFlag>()),
+          end(type, timing_flag<c10::EventFlag>()) {}
 
-    planner::OpId op = 0;
+    planner::OpId op;
     c10::Event start;
     c10::Event end;
   };
@@ -219,12 +226,11 @@ class AcceleratorDevice final : public ManagedDevice {
   std::uint64_t step_key_ = 0;
   std::int64_t known_peak_bytes_ = 0;
   std::int64_t checked_reserved_bytes_ = 0;
-  /// The first `timed_count_` belong to this step; the rest are spare.
   std::vector<TimedOp> timed_;
-  std::size_t timed_count_ = 0;
 
   // The running op.
   c10::CachingAllocator::Stat before_op_;
+  std::optional<TimedOp> running_;
   bool is_heavy_ = false;
   bool is_timed_ = false;
 };

@@ -79,7 +79,7 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
   runtime::Engine& engine = session_->engine();
   ManagedDevice& device = session_->device();
   const OpSite site{op_, traits_, torch::jit::last(stack, op_.schema().arguments().size()),
-                    engine.is_following_plan()};
+                    engine.is_following_plan(), engine.wants_times()};
   refuse_graph_capture(device.torch_device());
   describe_call(site);
   engine.begin_op(call_);

@@ -12,6 +12,7 @@
 #include "planner/graph.h"
 #include "runtime/device.h"
 #include "runtime/driver.h"
+#include "runtime/warm_times.h"
 #include "torch_ext/settings.h"
 
 namespace c10 {
@@ -28,8 +29,9 @@ struct OpSite {
   const c10::OperatorHandle& op;
   const OpTraits& traits;
   c10::ArrayRef<c10::IValue> arguments;
-  /// A plan has made room for it, and has its time already.
+  /// A plan has made room for it.
   bool is_planned;
+  bool wants_time;
 };
 
 /// The room to make ahead of an op; none where the engine sees every allocation.
@@ -90,7 +92,10 @@ class ManagedDevice : public runtime::Device {
   /// Again for each attempt at the op.
   virtual void start_op(planner::OpId op) = 0;
   virtual OpMeasurement finish_op(std::int64_t output_bytes) = 0;
-  virtual void complete_times(planner::Graph& /*graph*/) {}
+  /// Once at the end of each step.
+  virtual runtime::ReadTimes take_times() {
+    return [](std::span<double>, bool) { return true; };
+  }
   /// The most in use between two calls, as far as the engine has not seen it.
   virtual std::int64_t take_unseen_peak_bytes() { return 0; }
 

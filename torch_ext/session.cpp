@@ -178,7 +178,7 @@ void Session::end_step() {
     finds_state_ = true;
   }
   is_step_stale_ = has_begun_in_backward_ = has_run_backward_ = has_failed_ = false;
-  engine_.end_step(is_complete, [this](planner::Graph& graph) { device_->complete_times(graph); });
+  engine_.end_step(is_complete, device_->take_times());
   device_->end_step(engine_.stats().peak_bytes);
   const std::int64_t over_bytes = engine_.stats().peak_bytes - limits_.device_bytes;
   if (is_complete && over_bytes > 0 && !std::exchange(has_warned_of_overshoot_, true)) {

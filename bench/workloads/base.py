@@ -1,3 +1,4 @@
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Literal
@@ -8,18 +9,18 @@ from torch.utils.checkpoint import checkpoint
 
 Size = Literal["tiny", "small", "full"]
 Batch = tuple[Any, ...]
+# Called with a block and its inputs.
+Checkpoint = Callable[..., Tensor]
+EACH_BLOCK: Checkpoint = functools.partial(checkpoint, use_reentrant=False)
 
 
 class Blocks(nn.Module):
     """A model whose blocks can be checkpointed by hand, as the yardstick for Ebbtide."""
 
-    checkpoints_blocks = False
+    checkpoint: Checkpoint | None = None
 
     def run_block(self, block: Callable[..., Tensor], *inputs: Any) -> Tensor:
-        if self.checkpoints_blocks:
-            output: Tensor = checkpoint(block, *inputs, use_reentrant=False)
-            return output
-        return block(*inputs)
+        return self.checkpoint(block, *inputs) if self.checkpoint else block(*inputs)
 
 
 class Workload(ABC):
@@ -73,7 +74,7 @@ class Workload(ABC):
         self.optimizers[0].step()
         return loss.detach()
 
-    def checkpoint_blocks(self) -> None:
+    def checkpoint_blocks(self, how: Checkpoint = EACH_BLOCK) -> None:
         for module in self.model.modules():
             if isinstance(module, Blocks):
-                module.checkpoints_blocks = True
+                module.checkpoint = how

@@ -199,7 +199,7 @@ bool LocalSearch::descend() {
   return has_fit();
 }
 
-void LocalSearch::anneal(std::int64_t trials_per_value, std::int64_t most_trials) {
+void LocalSearch::anneal(std::int64_t trials_per_value, std::int64_t most_trials, double heat) {
   const auto rounds =
       std::min(most_trials, trials_per_value * std::ssize(candidates_)) / kTrialsPerRound;
   const auto evicted = std::ranges::count_if(candidates_, [&](ValueId id) {
@@ -207,7 +207,7 @@ void LocalSearch::anneal(std::int64_t trials_per_value, std::int64_t most_trials
   });
   if (evicted == 0) return;
   begin_phase();
-  const double first_temperature = 0.15 * current_.seconds / static_cast<double>(evicted);
+  const double first_temperature = 0.15 * heat * current_.seconds / static_cast<double>(evicted);
   const std::int64_t rounds_per_survey = 1 + schedule_.problem().graph.op_count() / 2048;
   for (std::int64_t round = 0; round < rounds && schedule_.work() < work_limit_; ++round) {
     const double temperature = first_temperature * std::pow(0.01, static_cast<double>(round) /

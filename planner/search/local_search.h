@@ -20,8 +20,8 @@ class LocalSearch {
   /// Raises the price until the schedule fits, taking each move that pays on the way. Returns
   /// whether it fits; if it does, it is bookmarked.
   bool descend();
-  /// Tries random moves under a falling temperature, and bookmarks each best fit.
-  void anneal(std::int64_t trials_per_value, std::int64_t most_trials);
+  /// Tries random moves under a falling temperature, times `heat`, and bookmarks each best fit.
+  void anneal(std::int64_t trials_per_value, std::int64_t most_trials, double heat);
   /// Whether the schedule's bookmark fits the limits.
   [[nodiscard]] bool has_fit() const { return best_seconds_ >= 0; }
 

@@ -32,32 +32,38 @@ constexpr int kBisections = 10;
 /// after the peak, and pays for its bytes unless its producer is replayed.
 class Cut {
  public:
-  Cut(const Schedule& plain, OpId peak)
+  struct Solution {
+    std::int64_t saved_bytes;
+    double replay_seconds;
+  };
+
+  /// A value that is saved but never asked for is needed only if `retains`.
+  Cut(const Schedule& plain, OpId peak, bool retains)
       : graph_(plain.problem().graph),
         network_(graph_.ops.size() + graph_.values.size() + 2),
         source_(graph_.ops.size() + graph_.values.size()),
         sink_(source_ + 1) {
     for (OpId id = 0; id < peak; ++id) {
       const Op& op = graph_.ops[id];
-      connect(source_, id,
-              std::llround(1e9 * (op.seconds + plain.problem().device.action_seconds)));
+      replay_arcs_.push_back(connect(
+          source_, id, std::llround(1e9 * (op.seconds + plain.problem().device.action_seconds))));
       for (const ValueId input : op.inputs) connect(node_of(input), id, kUncuttable);
     }
     const Moment moment = op_start(peak, peak);
     for (ValueId id = 0; id < graph_.value_count(); ++id) {
       const Value& value = graph_.values[id];
       if (value.spans.front().first >= peak || program_holds(value, moment)) continue;
-      const std::size_t maker = value.recomputable ? value.producer : source_;
+      const std::size_t maker =
+          value.recomputable && plain.problem().limits.recompute ? value.producer : source_;
       keep_arcs_.emplace_back(connect(maker, node_of(id), 0), value.bytes);
       if (plain.history(id).back().moment > moment) {
-        connect(node_of(id), sink_, kUncuttable);
+        if (retains || value.spans.back().first > peak) connect(node_of(id), sink_, kUncuttable);
         plain_bytes_ += value.bytes;
       }
     }
   }
 
-  /// Cuts at this price and returns the bytes saved.
-  std::int64_t solve(double seconds_per_byte) {
+  Solution solve(double seconds_per_byte) {
     for (const auto& [arc, bytes] : keep_arcs_) {
       network_[arc].capacity_nanoseconds =
           std::llround(std::min(1e9 * seconds_per_byte * static_cast<double>(bytes), 0x1p44));
@@ -73,7 +79,12 @@ class Cut {
         saved_bytes -= bytes;
       }
     }
-    return saved_bytes;
+    std::int64_t replay_nanoseconds = 0;
+    for (const auto& arc : replay_arcs_) {
+      if (is_with_sink(target(arc, network_)))
+        replay_nanoseconds += network_[arc].capacity_nanoseconds;
+    }
+    return {saved_bytes, 1e-9 * static_cast<double>(replay_nanoseconds)};
   }
 
   [[nodiscard]] bool is_with_sink(std::size_t node) const {
@@ -96,36 +107,79 @@ class Cut {
   std::size_t source_;
   std::size_t sink_;
   std::vector<std::pair<Traits::edge_descriptor, std::int64_t>> keep_arcs_;
+  std::vector<Traits::edge_descriptor> replay_arcs_;
   std::int64_t plain_bytes_ = 0;
+};
+
+/// The plain step's fullest stage.
+struct Peak {
+  explicit Peak(const Schedule& plain) {
+    const Problem& problem = plain.problem();
+    stage = plain.device().highest_stage(0, problem.graph.op_count() - 1);
+    bytes = plain.device().level_bytes(stage);
+    excess_bytes = bytes - problem.limits.device_bytes;
+    for (OpId op = 0; op < problem.graph.op_count(); ++op) {
+      (op < stage ? seconds_before : seconds_after) += problem.graph.ops[op].seconds;
+    }
+    mean_seconds_per_byte =
+        (seconds_before + stage * problem.device.action_seconds) / static_cast<double>(bytes);
+  }
+
+  OpId stage = 0;
+  std::int64_t bytes = 0;
+  std::int64_t excess_bytes = 0;
+  double seconds_before = 0;
+  double seconds_after = 0;
+  double mean_seconds_per_byte = 0;
 };
 
 }  // namespace
 
 std::vector<bool> cheapest_ops_to_replay(const Schedule& plain) {
-  const Graph& graph = plain.problem().graph;
-  const OpId peak = plain.device().highest_stage(0, graph.op_count() - 1);
-  const std::int64_t peak_bytes = plain.device().level_bytes(peak);
-  const std::int64_t excess_bytes = peak_bytes - plain.problem().limits.device_bytes;
-  double forward_seconds = 0;
-  for (OpId op = 0; op < peak; ++op) {
-    forward_seconds += graph.ops[op].seconds + plain.problem().device.action_seconds;
-  }
-
+  const Peak peak(plain);
   // Above the mean price the cut soon replays everything from the inputs, which saves nothing.
-  double high_price = 2 * forward_seconds / static_cast<double>(peak_bytes);
+  double high_price = 2 * peak.mean_seconds_per_byte;
   double low_price = high_price / 1000;
-  Cut cut(plain, peak);
-  std::vector<bool> replayed(graph.ops.size(), false);
+  Cut cut(plain, peak.stage, true);
+  std::vector<bool> replayed(plain.problem().graph.ops.size(), false);
   for (int round = 0; round < kBisections; ++round) {
     const double price = std::sqrt(low_price * high_price);
-    if (cut.solve(price) > excess_bytes) {
+    if (cut.solve(price).saved_bytes > peak.excess_bytes) {
       high_price = price;
       continue;
     }
     low_price = price;
-    for (OpId op = 0; op < peak; ++op) replayed[op] = cut.is_with_sink(op);
+    for (OpId op = 0; op < peak.stage; ++op) replayed[op] = cut.is_with_sink(op);
   }
   return replayed;
+}
+
+/// At any price, the cut's time plus the price of what it leaves over the budget is a bound.
+double least_extra_seconds(const Schedule& plain) {
+  const Problem& problem = plain.problem();
+  const Peak peak(plain);
+  if (peak.excess_bytes <= 0) return 0;
+  const auto host_bytes = static_cast<double>(problem.limits.host_bytes);
+  const double rate = problem.device.link_bytes_per_second;
+  // What is on the host at the peak has left before it, and comes back after it.
+  const double link_seconds = std::min(peak.seconds_before, peak.seconds_after);
+
+  double low_price = peak.mean_seconds_per_byte / 300;
+  double high_price = peak.mean_seconds_per_byte * 30;
+  double least_seconds = 0;
+  Cut cut(plain, peak.stage, false);
+  for (int round = 0; round < kBisections; ++round) {
+    const double price = std::sqrt(low_price * high_price);
+    const auto [saved_bytes, replay_seconds] = cut.solve(price);
+    const auto over_bytes = static_cast<double>(peak.excess_bytes - saved_bytes);
+    // Extra time also gives the link longer, hence the second form.
+    least_seconds = std::max(
+        {least_seconds, replay_seconds + price * (over_bytes - host_bytes),
+         (replay_seconds + price * (over_bytes - rate * link_seconds)) / (1 + price * rate)});
+    const bool is_over = over_bytes > std::min(host_bytes, rate * (link_seconds + least_seconds));
+    (is_over ? low_price : high_price) = price;
+  }
+  return least_seconds;
 }
 
 }  // namespace ebbtide::planner

@@ -11,4 +11,8 @@ namespace ebbtide::planner {
 /// It is blind to the memory that the replays themselves take. `plain` has no edits.
 std::vector<bool> cheapest_ops_to_replay(const Schedule& plain);
 
+/// No plan adds less time than this. It looks only at the plain step's fullest stage, is blind to
+/// the memory that replays take, and takes copies for free while the link has time.
+double least_extra_seconds(const Schedule& plain);
+
 }  // namespace ebbtide::planner

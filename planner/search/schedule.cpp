@@ -36,6 +36,9 @@ Schedule::Schedule(const Problem& problem)
       is_edited_(histories_.size()),
       bookmarked_(histories_),
       is_changed_since_bookmark_(histories_.size()) {
+  std::int64_t all_bytes = 0;
+  for (const Value& value : problem.graph.values) all_bytes += value.bytes;
+  can_fill_host_ = problem.limits.host_bytes > 0 && all_bytes > problem.limits.host_bytes;
   for (OpId op = 0; op < problem.graph.op_count(); ++op) {
     device_.add({op_start(op, op), op_end(op, op), running_bytes(problem.graph, op)});
   }
@@ -67,7 +70,7 @@ Schedule::Score Schedule::score() {
       exchange(original.footprint, footprint);
     }
   }
-  return {seconds_, device_.overflow(), problem_->limits.host_bytes == 0 || host_.overflow() == 0};
+  return {seconds_, device_.overflow(), !can_fill_host_ || host_.overflow() == 0};
 }
 
 void Schedule::accept() {
@@ -110,7 +113,7 @@ void Schedule::bookmark() {
 
 void Schedule::exchange(const Footprint& before, const Footprint& after) {
   replace(device_, before.device, after.device);
-  replace(host_, before.host, after.host);
+  if (can_fill_host_) replace(host_, before.host, after.host);
   seconds_ += after.seconds - before.seconds;
 }
 

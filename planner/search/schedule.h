@@ -65,6 +65,8 @@ class Schedule {
   std::vector<Footprint> footprints_;
   Timeline device_;
   Timeline host_;
+  /// If not, the host's timeline is not kept.
+  bool can_fill_host_ = false;
   LinkCalendar link_;
   double seconds_ = 0;
   std::int64_t work_ = 0;

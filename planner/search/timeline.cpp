@@ -1,6 +1,7 @@
 #include "planner/search/timeline.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <span>
 
@@ -8,9 +9,10 @@ namespace ebbtide::planner {
 
 Timeline::Timeline(const std::vector<std::int64_t>& base_bytes, std::int64_t limit_bytes)
     : limit_bytes_(limit_bytes),
+      block_bits_(static_cast<int>(std::bit_width(base_bytes.size())) / 2),
       level_bytes_(base_bytes),
       stages_(base_bytes.size()),
-      blocks_((base_bytes.size() + kBlockStages - 1) / kBlockStages) {}
+      blocks_((base_bytes.size() + (1U << block_bits_) - 1) >> block_bits_) {}
 
 void Timeline::change(const Interval& interval, std::int64_t bytes) {
   if (interval.begin >= interval.end) return;
@@ -18,15 +20,15 @@ void Timeline::change(const Interval& interval, std::int64_t bytes) {
   change_within_stage(interval.end, -bytes);
   const OpId last = stage_of(interval.end);
   for (OpId stage = stage_of(interval.begin) + 1; stage <= last;) {
-    Block& block = blocks_[stage / kBlockStages];
-    const OpId block_end = (stage / kBlockStages + 1) * kBlockStages;
-    if (stage % kBlockStages == 0 && block_end <= last + 1) {
+    Block& block = blocks_[stage >> block_bits_];
+    const OpId next = block_end(stage);
+    if (next - stage == 1 << block_bits_ && next <= last + 1) {
       block.offset_bytes += bytes;
-      stage = block_end;
+      stage = next;
       continue;
     }
     block.stale = true;
-    for (const OpId end = std::min(block_end, last + 1); stage < end; ++stage) {
+    for (const OpId end = std::min(next, last + 1); stage < end; ++stage) {
       level_bytes_[stage] += bytes;
     }
   }
@@ -51,16 +53,16 @@ void Timeline::change_within_stage(Moment moment, std::int64_t bytes) {
   }
   level_bytes_[index] += rise_bytes - stage.rise_bytes;
   stage.rise_bytes = rise_bytes;
-  blocks_[index / kBlockStages].stale = true;
+  blocks_[index >> block_bits_].stale = true;
 }
 
 OpId Timeline::highest_stage(OpId first, OpId last) const {
   OpId highest = first;
   std::int64_t highest_bytes = level_bytes(first);
   for (OpId stage = first + 1; stage <= last; ++stage) {
-    const Block& block = blocks_[stage / kBlockStages];
+    const Block& block = blocks_[stage >> block_bits_];
     if (!block.stale && block.highest_bytes + block.offset_bytes <= highest_bytes) {
-      stage = (stage / kBlockStages + 1) * kBlockStages - 1;
+      stage = block_end(stage) - 1;
     } else if (level_bytes(stage) > highest_bytes) {
       highest = stage;
       highest_bytes = level_bytes(stage);
@@ -73,8 +75,9 @@ double Timeline::overflow() {
   double total = 0;
   for (std::size_t index = 0; index < blocks_.size(); ++index) {
     Block& block = blocks_[index];
-    const auto rest = std::span(level_bytes_).subspan(index * kBlockStages);
-    const auto levels = rest.first(std::min<std::size_t>(kBlockStages, rest.size()));
+    if (!block.stale && block.highest_bytes + block.offset_bytes <= limit_bytes_) continue;
+    const auto rest = std::span(level_bytes_).subspan(index << block_bits_);
+    const auto levels = rest.first(std::min(std::size_t{1} << block_bits_, rest.size()));
     if (block.stale) {
       const auto [lowest, highest] = std::ranges::minmax(levels);
       block = {block.offset_bytes, lowest, highest,

@@ -19,7 +19,7 @@ class Timeline {
 
   /// The most memory in use at any moment of the stage.
   [[nodiscard]] std::int64_t level_bytes(OpId stage) const {
-    return level_bytes_[stage] + blocks_[stage / kBlockStages].offset_bytes;
+    return level_bytes_[stage] + blocks_[stage >> block_bits_].offset_bytes;
   }
   /// The first stage in [first, last] with the highest level.
   [[nodiscard]] OpId highest_stage(OpId first, OpId last) const;
@@ -28,8 +28,6 @@ class Timeline {
   [[nodiscard]] double overflow();
 
  private:
-  static constexpr OpId kBlockStages = 32;
-
   struct Change {
     Moment moment;
     std::int64_t bytes;
@@ -47,10 +45,15 @@ class Timeline {
     bool stale = true;
   };
 
+  [[nodiscard]] OpId block_end(OpId stage) const {
+    return ((stage >> block_bits_) + 1) << block_bits_;
+  }
   void change(const Interval& interval, std::int64_t bytes);
   void change_within_stage(Moment moment, std::int64_t bytes);
 
   std::int64_t limit_bytes_;
+  /// A block has 2 to this power of stages.
+  int block_bits_;
   std::vector<std::int64_t> level_bytes_;
   std::vector<Stage> stages_;
   std::vector<Block> blocks_;

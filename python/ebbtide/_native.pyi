@@ -6,6 +6,8 @@ from torch import Tensor
 class Stats:
     peak_bytes: int
     predicted_peak_bytes: int
+    predicted_extra_seconds: float
+    least_extra_seconds: float
     kept_bytes: int
     recomputed_ops: int
     recomputed_bytes: int

@@ -20,6 +20,8 @@ class Stats:
     Attributes:
         peak_bytes: The most memory in use, counted as the budget counts it.
         predicted_peak_bytes: What the step's plan foresaw; 0 for a step that ran without one.
+        predicted_extra_seconds: The time that the plan expects to add to the plain step.
+        least_extra_seconds: A lower bound on that, for any plan inside the budgets.
         kept_bytes: Saved activations that stayed on the device.
         recomputed_ops: How many times an op was run again.
         recomputed_bytes: Saved activations that were dropped and made again.
@@ -30,6 +32,8 @@ class Stats:
 
     peak_bytes: int
     predicted_peak_bytes: int
+    predicted_extra_seconds: float
+    least_extra_seconds: float
     kept_bytes: int
     recomputed_ops: int
     recomputed_bytes: int

@@ -24,7 +24,7 @@ std::uint64_t train_step(ToyFramework& toy, unsigned seed, std::size_t scale = 1
   engine.begin_step(0);
   const ScopeExit end([&] {
     for (const auto& save : saves) engine.release(*save.first);
-    engine.end_step(is_complete, [](planner::Graph&) {});
+    engine.end_step(is_complete, [](std::span<double>, bool) { return true; });
   });
 
   ToyTensor newest = toy.make(scale);

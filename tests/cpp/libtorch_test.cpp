@@ -87,7 +87,7 @@ void expect_exact(const Make& make, const Loss& loss, double share) {
   }
 }
 
-torch::nn::Sequential tower(Tensor (*function)(Tensor)) {
+torch::nn::Sequential tower(Tensor (*function)(const Tensor&)) {
   torch::nn::Sequential layers;
   for (int depth = 0; depth < 10; ++depth) {
     layers->push_back(torch::nn::Linear(32, 32));
@@ -97,7 +97,7 @@ torch::nn::Sequential tower(Tensor (*function)(Tensor)) {
   return layers;
 }
 
-Tensor identity(Tensor x) {
+Tensor identity(const Tensor& x) {
   return x;
 }
 

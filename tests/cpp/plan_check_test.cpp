@@ -2,8 +2,8 @@
 
 #include <gmock/gmock.h>
 
+#include "bench/graphs.h"
 #include "planner/simulator.h"
-#include "tests/cpp/graphs.h"
 
 namespace ebbtide::planner {
 namespace {

@@ -3,9 +3,9 @@
 #include <gmock/gmock.h>
 #include <oneapi/tbb/task_arena.h>
 
+#include "bench/graphs.h"
 #include "planner/plan_check.h"
 #include "planner/search/min_cut.h"
-#include "tests/cpp/graphs.h"
 
 namespace ebbtide::planner {
 namespace {
@@ -91,6 +91,18 @@ TEST(MinCut, CutsAtTheNarrowValue) {
               testing::ElementsAre(false, true, true, false));
 }
 
+TEST(Planner, BoundsTheExtraTimeByWhatMustBeAwayAtThePeak) {
+  // Four of ten layers, which take a second each to replay.
+  Problem problem{chain(10, 100), {.link_bytes_per_second = 10}, {600}};
+  EXPECT_NEAR(planned(problem).least_extra_seconds, 4, 0.05);
+  // The host takes one of them.
+  problem.device.link_bytes_per_second = 1e6;
+  problem.limits.host_bytes = 100;
+  EXPECT_NEAR(planned(problem).least_extra_seconds, 3, 0.05);
+  problem.limits.host_bytes = 1000;
+  EXPECT_EQ(planned(problem).least_extra_seconds, 0);
+}
+
 TEST(Planner, GivesTheSamePlanOnAnyNumberOfThreads) {
   std::mt19937 random(7);
   Problem problem{random_graph(random, 60), {.link_bytes_per_second = 2e6}, {0, 100'000}};
@@ -113,6 +125,7 @@ TEST(Planner, EveryPlanForARandomGraphPassesTheCheck) {
     const Verdict verdict = check_plan(problem, *plan);
     EXPECT_EQ(verdict.fault, "");
     EXPECT_EQ(verdict.peak_bytes, plan->peak_bytes);
+    EXPECT_LE(plan->least_extra_seconds, plan->extra_seconds + 1e-7);
   }
   EXPECT_GE(tight_plans, kSeeds * 3 / 4);
 }

@@ -76,6 +76,10 @@ device = torch.accelerator.device_index
 current_device = torch.accelerator.current_device_index
 
 
+def _lazy_init():
+    """Without it, torch 2.11 takes the device for unused and never waits for it."""
+
+
 def is_available():
     return True
 

@@ -10,6 +10,9 @@ struct Stats {
   std::int64_t peak_bytes = 0;
   /// What the step's plan foresaw; 0 for a step that ran without one.
   std::int64_t predicted_peak_bytes = 0;
+  /// The time that the plan expects to add to the plain step, and a bound that no plan beats.
+  double predicted_extra_seconds = 0;
+  double least_extra_seconds = 0;
   /// Saved activations that stayed on the device.
   std::int64_t kept_bytes = 0;
   std::int64_t recomputed_ops = 0;
