@@ -8,10 +8,10 @@ import argparse
 import functools
 
 from measure import Trainer
+from paired import keep_freed_memory, warmed_up
 from workloads.marian import LongestMarian, Marian
 
 CHECKPOINTING_SHARE = 0.31
-WARM_UP_STEPS = 2
 
 
 def main() -> None:
@@ -20,7 +20,8 @@ def main() -> None:
     parser.add_argument("--host-budget", default="0")
     arguments = parser.parse_args()
 
-    plain_peak_bytes = max(Trainer(LongestMarian).run(WARM_UP_STEPS).peak_bytes)
+    keep_freed_memory()
+    plain_peak_bytes = max(Trainer(LongestMarian).run(2).peak_bytes)
     budget = int(CHECKPOINTING_SHARE * plain_peak_bytes)
     options = {"budget": budget, "host_budget": arguments.host_budget}
     fresh = Trainer(Marian, options)
@@ -30,8 +31,7 @@ def main() -> None:
         ready = Trainer(Marian, options)
         assert isinstance(ready.workload, Marian)
         ready.workload.length = length
-        for seed in range(WARM_UP_STEPS):
-            ready.step(ready.workload.make_batch(seed))
+        warmed_up(ready)
         return ready
 
     seconds = {"fresh": 0.0, "ready": 0.0}

@@ -1,0 +1,124 @@
+"""What Ebbtide costs apart from its plans: an ample budget, the first step, and many ops."""
+
+import argparse
+import ctypes
+import functools
+import gc
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from measure import Trainer
+from paired import MODELS, ROUNDS, keep_freed_memory, median_ratios, warmed_up
+from workloads import WORKLOADS, Workload
+from workloads.per_sample import PerSampleLoop
+
+AMPLE = {"budget": "16GiB"}
+
+
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+def heap_bytes() -> int:
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    counts = mallinfo2().counts
+    mapped, in_use = 4, 7
+    return int(counts[mapped] + counts[in_use])
+
+
+def ample(rounds: int) -> None:
+    makers: dict[str, Callable[[], Workload]]
+    makers = {model: functools.partial(WORKLOADS[name]) for model, name in MODELS.items()}
+    makers["per-sample loop, 2,000 rows"] = functools.partial(PerSampleLoop, "full")
+    for model, make in makers.items():
+        steps = {"wrapped": warmed_up(Trainer(make, AMPLE)), "control": warmed_up(Trainer(make))}
+        ratios = median_ratios(warmed_up(Trainer(make)), steps, rounds)
+        print(f"ample, {model}: {ratios['wrapped'] - 1:+.1%}; control {ratios['control'] - 1:+.1%}")
+
+
+def first_step(rounds: int) -> None:
+    for model, name in MODELS.items():
+        checkpointed = Trainer(WORKLOADS[name])
+        checkpointed.workload.checkpoint_blocks()
+        options = {"budget": checkpointed.run(2).peak_bytes[-1]}
+
+        def learn(name: str = name, options: dict[str, int] = options) -> float:
+            trainer = Trainer(WORKLOADS[name], options)
+            return trainer.step(trainer.workload.make_batch(0))[1]
+
+        planned = warmed_up(Trainer(WORKLOADS[name], options))
+        ratio = median_ratios(planned, {"first": learn}, rounds)["first"]
+        print(f"first step, {model}: {ratio:.2f} times a planned step")
+
+
+def bookkeeping(rows: int, rounds: int) -> tuple[int, float, int]:
+    """A planned step's ops, and the seconds and heap bytes that it takes beyond a plain one."""
+    make = functools.partial(PerSampleLoop, batch_size=rows)
+    peaks, steps = [], []
+    for options in (None, AMPLE):
+        gc.collect()
+        before_bytes = heap_bytes()
+        trainer = Trainer(make, options)
+        steps.append(warmed_up(trainer))
+        levels: list[int] = []
+        # The last gradient comes at the end of backward, when Ebbtide's records are longest.
+        first_weight = next(trainer.workload.model.parameters())
+        handle = first_weight.register_hook(lambda _, levels=levels: levels.append(heap_bytes()))
+        steps[-1]()
+        handle.remove()
+        peaks.append(levels[0] - before_bytes)
+    seconds = statistics.median(steps[1]() - steps[0]() for _ in range(rounds))
+    return count_ops(make(batch_size=100)) * rows // 100, seconds, peaks[1] - peaks[0]
+
+
+class OpCounter(TorchDispatchMode):
+    """Of the ops that compute: views are not recorded."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.count = 0
+
+    def __torch_dispatch__(self, op: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not op.is_view
+        return op(*args, **kwargs or {})
+
+
+def count_ops(workload: PerSampleLoop) -> int:
+    batch, counter = workload.make_batch(0), OpCounter()
+    with counter:
+        workload.loss(batch).backward()
+    return counter.count
+
+
+def scaling(rounds: int) -> None:
+    # What torch loads at its first step stays on the heap.
+    bookkeeping(10, 1)
+    (few, few_seconds, few_bytes), (many, many_seconds, many_bytes) = (
+        bookkeeping(rows, rounds) for rows in (800, 8000)
+    )
+    print(
+        f"{few:,} to {many:,} ops: {many_seconds / few_seconds:.1f} times the time, "
+        f"{many_bytes / few_bytes:.1f} times the memory; "
+        f"{many_seconds / many * 1e6:.1f} µs and {many_bytes / many:,.0f} bytes an op"
+    )
+
+
+def main() -> None:
+    parts = {"ample": ample, "first-step": first_step, "scaling": scaling}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    print(f"On the CPU, {torch.get_num_threads()} threads")
+    for part in arguments.parts:
+        parts[part](arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
