@@ -49,11 +49,12 @@ void take_warm_times(planner::Graph& graph) {
 double explain_stalls(planner::Problem problem, const planner::Plan& plan, double stall_seconds) {
   constexpr double kNotch = 1.1;
   double slowdown = 1;
-  for (; slowdown * kNotch < kLargestLinkSlowdown; slowdown *= kNotch) {
+  while (slowdown * kNotch < kLargestLinkSlowdown) {
     problem.device.link_bytes_per_second /= kNotch;
     const planner::Timing timing = planner::simulate(problem, plan);
     // A stall of a thousandth of the step is the cost of asking.
     if (timing.stall_seconds + 1e-3 * timing.step_seconds > stall_seconds) break;
+    slowdown *= kNotch;
   }
   return slowdown;
 }

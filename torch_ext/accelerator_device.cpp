@@ -153,7 +153,8 @@ class AcceleratorDevice final : public ManagedDevice {
   OpMeasurement finish_op(std::int64_t output_bytes) override {
     if (is_timed_ && running_) {
       running_->end.record(home_);
-      timed_.push_back(*std::exchange(running_, std::nullopt));
+      timed_.push_back(std::move(*running_));
+      running_.reset();
     }
     const std::int64_t rise_bytes =
         forecast_.learn(before_op_, stats().allocated_bytes[0], output_bytes);
