@@ -10,6 +10,8 @@ from typing import Any
 
 # cuBLAS reads this as it starts, and is not deterministic without it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# The profiler would report each start and stop, and the lack of a GPU.
+os.environ.setdefault("KINETO_LOG_LEVEL", "6")
 
 import torch
 
