@@ -105,7 +105,8 @@ def evicted(stats, mode):
 def check(make, mode, step=plain_step, *, share=0.6, **how):
     """Every step is bit-equal to the plain run, is inside `share` of its peak, and evicts."""
     plain = train(make, step, **how)
-    budget = standing_bytes() + int(share * (max(plain.peak_bytes) - standing_bytes()))
+    base_bytes = standing_bytes()
+    budget = base_bytes + int(share * (max(plain.peak_bytes) - base_bytes))
     wrapped = train(make, step, {"budget": budget, **mode}, **how)
     assert wrapped.results == plain.results
     assert max(wrapped.peak_bytes) <= budget

@@ -5,8 +5,17 @@ import torch
 
 import ebbtide
 import virtual_device
-from harness import ACTIVATION_BYTES, OFFLOAD, RECOMPUTE, batch, check, plain_step, tight, tower
-from measure import digest
+from harness import (
+    ACTIVATION_BYTES,
+    OFFLOAD,
+    RECOMPUTE,
+    batch,
+    check,
+    gradients,
+    plain_step,
+    tight,
+    tower,
+)
 
 pytestmark = pytest.mark.devices("virtual")
 
@@ -45,7 +54,7 @@ def test_the_host_runs_many_steps_ahead_of_the_device(mode):
             plain_step(model)
         assert virtual_device.count("synchronizations") == waits
         assert not options or ebbtide.stats(model).peak_bytes <= options["budget"]
-        return [digest(parameter.grad) for parameter in model.parameters()]
+        return gradients(model)
 
     assert gradients_after_steps(tight(mode)) == gradients_after_steps(None)
 
@@ -67,7 +76,7 @@ def test_a_device_other_than_the_first(mode):
 
 
 def test_a_model_that_is_not_on_the_current_device(mode):
-    def gradients(options):
+    def gradients_on_second_device(options):
         torch.manual_seed(0)
         with torch.device("virtual:1"):
             model, x = tower(lambda _, x: torch.dropout(x, 0.1, True)), batch()
@@ -77,11 +86,11 @@ def test_a_model_that_is_not_on_the_current_device(mode):
             model(x).sum().backward()
         assert not options or ebbtide.stats(model).peak_bytes <= options["budget"]
         assert torch.accelerator.current_device_index() == 0
-        return [digest(parameter.grad) for parameter in model.parameters()]
+        return gradients(model)
 
     torch.accelerator.reset_peak_memory_stats(0)
     standing_bytes = torch.accelerator.memory_allocated(0)
-    assert gradients(tight(mode)) == gradients(None)
+    assert gradients_on_second_device(tight(mode)) == gradients_on_second_device(None)
     assert torch.accelerator.max_memory_allocated(0) == standing_bytes
 
 
