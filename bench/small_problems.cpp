@@ -43,7 +43,7 @@ void print_graph(const Graph& graph) {
 }
 
 void print_problem(int seed) {
-  std::mt19937 random(1000 + seed);
+  std::mt19937 random(2000 + seed);
   Problem problem{random_graph(random, 9 + seed % 6)};
   // The integer program has no saves that backward never asks for.
   for (Value& value : problem.graph.values) {

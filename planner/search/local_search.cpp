@@ -17,6 +17,8 @@ constexpr int kMostSweeps = 120;
 constexpr std::int64_t kLeastWork = 300'000;
 constexpr std::int64_t kWorkPerOp = 2000;
 constexpr std::int64_t kTrialsPerRound = 128;
+// It seldom helps, but some budgets can be met in no other way.
+constexpr std::uint64_t kTrialsPerEarlyReplay = 10;
 
 /// In [0, 1). Standard distributions differ between libraries; plans must not.
 double uniform(std::mt19937_64& random) {
@@ -95,6 +97,11 @@ bool LocalSearch::make(Way way, Gap gap, double price_scale) {
     moves_.keep(gap);
     return true;
   }
+  if (way == Way::kRecomputeEarly && history[gap.index].makes()) {
+    moves_.keep(gap);
+    if (gap.index < history.size()) make(way, gap, price_scale);
+    return true;
+  }
   if (!moves_.is_evictable(gap)) return false;
   if (way == Way::kOffloadOverPeak || way == Way::kOffloadThroughout) {
     if (!moves_.can_offload(gap.value)) return false;
@@ -115,6 +122,7 @@ bool LocalSearch::make(Way way, Gap gap, double price_scale) {
   if (way == Way::kRecomputeDeeply) price_scale *= 30;
   return moves_.recompute(gap, {.seconds_per_byte_stage = price_scale * seconds_per_overflow_,
                                 .merge = way != Way::kRecomputeAgain,
+                                .is_early = way == Way::kRecomputeEarly,
                                 .offload = way == Way::kRecomputeFromHost});
 }
 
@@ -184,6 +192,10 @@ bool LocalSearch::descend() {
     for (int round = 0; round < kMostSweeps && current_.overflow > 0; ++round) {
       idle_sweeps = sweep() ? 0 : idle_sweeps + 1;
       const bool is_dear = seconds_per_overflow_ * current_.overflow > dear_seconds;
+      if (is_dear && idle_sweeps > 0 && problem.limits.recompute &&
+          ways_.back() != Way::kRecomputeEarly) {
+        ways_.push_back(Way::kRecomputeEarly);
+      }
       if ((is_dear && idle_sweeps >= kIdleSweepsBeforeGivingUp) || schedule_.work() > work_limit_)
         break;
       if (current_.overflow > 0)
@@ -223,7 +235,10 @@ void LocalSearch::anneal(std::int64_t trials_per_value, std::int64_t most_trials
       const History& history = schedule_.history(id);
       if (history.size() <= 2) continue;
       const Gap gap{id, 2 + random_() % (history.size() - 2)};
-      const Way way = history[gap.index].makes() ? Way::kKeep : ways_[random_() % ways_.size()];
+      Way way = history[gap.index].makes() ? Way::kKeep : ways_[random_() % ways_.size()];
+      if (schedule_.problem().limits.recompute && random_() % kTrialsPerEarlyReplay == 0) {
+        way = Way::kRecomputeEarly;
+      }
       if (!make(way, gap, std::pow(10, 2 * uniform(random_) - 1))) continue;
       const Schedule::Score score = schedule_.score();
       if (energy(score) - energy(current_) <= -temperature * std::log(1 - uniform(random_))) {

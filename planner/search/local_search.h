@@ -32,6 +32,7 @@ class LocalSearch {
     kRecomputeAgain,
     kRecomputeFromKept,
     kRecomputeDeeply,
+    kRecomputeEarly,
     kRecomputeFromHost,
     kOffloadOverPeak,
     kOffloadThroughout,

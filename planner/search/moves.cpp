@@ -57,7 +57,14 @@ bool Moves::recompute(Gap gap, const Sourcing& sourcing) {
   const OpId op = graph_.values[gap.value].producer;
   const History& history = schedule_.history(gap.value);
   const Moment from = history[gap.index - 1].moment;
-  Moment end = op_end(stage_of(history[gap.index].moment), op);
+  OpId stage = stage_of(history[gap.index].moment);
+  if (sourcing.is_early) {
+    do {
+      --stage;
+    } while (stage > stage_of(from) && graph_.ops[stage].outputs.empty());
+    if (stage <= stage_of(from)) return false;
+  }
+  Moment end = op_end(stage, op);
   if (end <= from) return false;
   if (const auto shared = next_replay(op, from); sourcing.merge && shared && *shared < end) {
     end = *shared;

@@ -20,6 +20,8 @@ struct Sourcing {
   double seconds_per_byte_stage = 0;
   /// Pull a later replay of the same op forward instead of running the op twice.
   bool merge = true;
+  /// Replay before the last op that makes anything ahead of the use, while that is not there yet.
+  bool is_early = false;
   /// Inputs that are kept for it wait on the host.
   bool offload = false;
   /// If set, replaces the price: exactly these ops are replayed.

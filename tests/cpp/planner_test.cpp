@@ -103,6 +103,17 @@ TEST(Planner, BoundsTheExtraTimeByWhatMustBeAwayAtThePeak) {
   EXPECT_EQ(planned(problem).least_extra_seconds, 0);
 }
 
+TEST(Planner, ReplaysAheadOfALargeGradientWhereThereIsNoRoomBesideIt) {
+  GraphBuilder builder;
+  const ValueId saved = builder.op(1, {builder.op(1, {builder.input(0)}, 600)}, 100);
+  const ValueId loss = builder.op(1, {builder.op(1, {saved}, 0)}, 0, false);
+  // Neither the saved value nor what it is made from can stay over this op.
+  const ValueId small_gradient = builder.backward(1, {}, loss, 0);
+  builder.graph().ops.back().workspace_bytes = 700;
+  builder.backward(1, {saved}, builder.backward(1, {}, small_gradient, 500), 0);
+  EXPECT_EQ(planned({builder.finish(), {}, {700}}).peak_bytes, 700);
+}
+
 TEST(Planner, GivesTheSamePlanOnAnyNumberOfThreads) {
   std::mt19937 random(7);
   Problem problem{random_graph(random, 60), {.link_bytes_per_second = 2e6}, {0, 100'000}};
