@@ -18,10 +18,11 @@ class GraphBuilder {
     return permanent_.back();
   }
 
-  ValueId op(double seconds, std::vector<ValueId> inputs, std::int64_t bytes,
+  ValueId op(double seconds, const std::vector<ValueId>& inputs, std::int64_t bytes,
              bool recomputable = true) {
     for (const ValueId id : inputs) graph_.values[id].spans.back().last = graph_.op_count();
-    graph_.ops.push_back({.name = "op", .seconds = seconds, .inputs = std::move(inputs)});
+    graph_.ops.push_back(
+        {.name = "op", .seconds = seconds, .inputs = {inputs.begin(), inputs.end()}});
     return also_output(bytes, recomputable);
   }
 
@@ -48,7 +49,7 @@ class GraphBuilder {
     }
     for (const ValueId id : saved) graph_.values[id].saved_until = graph_.op_count();
     saved.push_back(gradient);
-    return op(seconds, std::move(saved), bytes, false);
+    return op(seconds, saved, bytes, false);
   }
 
   Graph& graph() { return graph_; }

@@ -19,6 +19,11 @@ from workloads.per_sample import PerSampleLoop
 AMPLE = {"budget": "16GiB"}
 
 
+def just_enough(make: Callable[[], Workload]) -> dict[str, int]:
+    """Nothing is evicted, but there is too little to spare for the step to coast."""
+    return {"budget": int(1.25 * Trainer(make).run(2).peak_bytes[-1])}
+
+
 class MallocInfo(ctypes.Structure):
     _fields_ = [("counts", ctypes.c_size_t * 10)]
 
@@ -36,9 +41,11 @@ def ample(rounds: int) -> None:
     makers = {model: functools.partial(WORKLOADS[name]) for model, name in MODELS.items()}
     makers["per-sample loop, 2,000 rows"] = functools.partial(PerSampleLoop, "full")
     for model, make in makers.items():
-        steps = {"wrapped": warmed_up(Trainer(make, AMPLE)), "control": warmed_up(Trainer(make))}
+        budgets: dict[str, dict[str, Any] | None]
+        budgets = {"ample": AMPLE, "just enough": just_enough(make), "control": None}
+        steps = {name: warmed_up(Trainer(make, options)) for name, options in budgets.items()}
         ratios = median_ratios(warmed_up(Trainer(make)), steps, rounds)
-        print(f"ample, {model}: {ratios['wrapped'] - 1:+.1%}; control {ratios['control'] - 1:+.1%}")
+        print(f"{model}:", "; ".join(f"{name} {ratio - 1:+.1%}" for name, ratio in ratios.items()))
 
 
 def first_step(rounds: int) -> None:
@@ -57,10 +64,12 @@ def first_step(rounds: int) -> None:
 
 
 def bookkeeping(rows: int, rounds: int) -> tuple[int, float, int]:
-    """A planned step's ops, and the seconds and heap bytes that it takes beyond a plain one."""
+    """A recorded step's ops, and the seconds and heap bytes that it takes beyond a plain one."""
     make = functools.partial(PerSampleLoop, batch_size=rows)
     peaks, steps = [], []
-    for options in (None, AMPLE):
+    # The profiler is too slow to measure so many ops; memory follows the rows.
+    budget_bytes = just_enough(functools.partial(PerSampleLoop, batch_size=100))["budget"]
+    for options in (None, {"budget": budget_bytes * max(rows // 100, 1)}):
         gc.collect()
         before_bytes = heap_bytes()
         trainer = Trainer(make, options)

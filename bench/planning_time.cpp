@@ -14,8 +14,7 @@ void time_planning(int forward_ops, bool offloads) {
   std::mt19937 random(1);
   Problem problem{random_graph(random, forward_ops)};
   const std::int64_t peak_bytes = plain_peak_bytes(problem);
-  double plain_seconds = 0;
-  for (const Op& op : problem.graph.ops) plain_seconds += op.seconds;
+  const double plain_seconds = problem.graph.seconds();
   problem.limits = {peak_bytes * 2 / 5, offloads ? peak_bytes : 0};
   problem.device.link_bytes_per_second = static_cast<double>(peak_bytes) / plain_seconds;
 

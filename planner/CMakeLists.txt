@@ -6,6 +6,6 @@ ebbtide_add_layer(ebbtide_planner
   search/history.cpp search/link_calendar.cpp search/local_search.cpp search/lowering.cpp
   search/min_cut.cpp search/moves.cpp search/schedule.cpp search/timeline.cpp)
 # GCC sees uninitialised reads in Boost.Graph's edge iterator that are not there.
-set_source_files_properties(search/min_cut.cpp PROPERTIES
+set_source_files_properties(search/min_cut.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
-target_link_libraries(ebbtide_planner PRIVATE Boost::headers TBB::tbb)
+target_link_libraries(ebbtide_planner PUBLIC Boost::headers PRIVATE TBB::tbb)

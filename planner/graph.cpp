@@ -68,6 +68,12 @@ void validate_op(const Graph& graph, OpId id) {
 
 }  // namespace
 
+double Graph::seconds() const {
+  double total = 0;
+  for (const Op& op : ops) total += op.seconds;
+  return total;
+}
+
 void validate(const Graph& graph) {
   for (ValueId id = 0; id < graph.value_count(); ++id) validate_value(graph, id);
   for (OpId id = 0; id < graph.op_count(); ++id) validate_op(graph, id);

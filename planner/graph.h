@@ -1,6 +1,7 @@
 // One training step as plain data. docs/architecture.md defines the terms.
 #pragma once
 
+#include <boost/container/small_vector.hpp>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -10,6 +11,7 @@ namespace ebbtide::planner {
 using OpId = std::int32_t;     ///< Position in the order of execution.
 using ValueId = std::int32_t;  ///< Index into Graph::values.
 inline constexpr std::int32_t kNone = -1;
+using ValueIds = boost::container::small_vector<ValueId, 2>;
 
 /// The ops, both included, during which the program itself holds a value on the device.
 struct Span {
@@ -31,7 +33,7 @@ struct Value {
   /// kNone for what the step did not make: weights, inputs.
   OpId producer = kNone;
   /// In order, never empty. Every span but the first begins where backward asks for the value.
-  std::vector<Span> spans;
+  boost::container::small_vector<Span, 2> spans;
   /// The last op during which autograd may still ask for it; kNone if it is not saved.
   OpId saved_until = kNone;
   /// The op, last of its last span, that writes over it and takes its memory.
@@ -45,8 +47,8 @@ struct Op {
   std::string name;
   double seconds = 0;
   /// What a replay reads, each value once. A replayable op overwrites at most one of them.
-  std::vector<ValueId> inputs;
-  std::vector<ValueId> outputs;
+  ValueIds inputs;
+  ValueIds outputs;
   /// Held only while the op runs, on top of its outputs.
   std::int64_t workspace_bytes = 0;
   /// Device memory in use around this op that is no value of the graph: optimizer state, say.
@@ -59,6 +61,8 @@ struct Graph {
 
   [[nodiscard]] OpId op_count() const { return static_cast<OpId>(ops.size()); }
   [[nodiscard]] ValueId value_count() const { return static_cast<ValueId>(values.size()); }
+  /// Of the plain step.
+  [[nodiscard]] double seconds() const;
 };
 
 /// Throws std::invalid_argument, naming the op or value, unless the graph keeps the rules above.

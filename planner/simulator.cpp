@@ -14,7 +14,6 @@ Timing simulate(const Problem& problem, const Plan& plan) {
 
   Timing timing;
   double& clock = timing.step_seconds;
-  double plain_seconds = 0;
   double out_lane_free_at = 0;
   double in_lane_free_at = 0;
   std::vector<double> copy_done_at(graph.values.size(), 0);
@@ -55,9 +54,8 @@ Timing simulate(const Problem& problem, const Plan& plan) {
     }
     std::ranges::for_each(asked_for[now], await);
     clock += graph.ops[now].seconds;
-    plain_seconds += graph.ops[now].seconds;
   }
-  timing.extra_seconds = clock - plain_seconds;
+  timing.extra_seconds = clock - graph.seconds();
   return timing;
 }
 

@@ -60,6 +60,9 @@ void bind_stats(py::module_& module) {
 void bind_runtime(py::module_& module) {
   // Turns torch's C++ warnings and errors into Python's.
   using torch::wrap_pybind_function;
+  py::class_<OptimizerState, std::shared_ptr<OptimizerState>>(module, "OptimizerState")
+      .def(py::init<const std::vector<std::pair<at::Tensor, at::Tensor>>&>())
+      .def("is_stale", &OptimizerState::is_stale);
   py::class_<RuntimeCore, std::shared_ptr<RuntimeCore>>(module, "RuntimeCore")
       .def(py::init([](const PythonAmount& budget, const PythonAmount& host_budget,
                        const PythonAmount& link_bandwidth, bool recompute) {
@@ -71,13 +74,13 @@ void bind_runtime(py::module_& module) {
       .def("begin_update", wrap_pybind_function([](RuntimeCore& core, const Tensors& parameters) {
              return core.begin_update(parameters);
            }))
-      .def("end_update", wrap_pybind_function([](RuntimeCore& core, const Tensors& state) {
+      .def("end_update", wrap_pybind_function([](RuntimeCore& core, const OptimizerState& state) {
              core.end_update(state);
            }));
 
   py::class_<Open<Scope>>(module, "Scope")
       .def(py::init([](std::shared_ptr<RuntimeCore> core, Tensors weights, Tensors inputs,
-                       std::vector<std::pair<at::Tensor, at::Tensor>> state, bool is_explicit) {
+                       std::vector<std::shared_ptr<OptimizerState>> state, bool is_explicit) {
         return Open<Scope>{std::make_unique<Scope>(
             std::move(core), StepTensors{std::move(weights), std::move(inputs), std::move(state)},
             is_explicit)};

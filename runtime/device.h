@@ -72,6 +72,9 @@ class Device {
   virtual std::unique_ptr<Buffer> clone(Buffer& source) = 0;
   /// A hash of the contents.
   virtual std::uint64_t fingerprint(Buffer& buffer) = 0;
+  /// A hash of enough of the contents to tell one draw of random numbers from another. The draw may
+  /// have filled only a part.
+  virtual std::uint64_t sample(Buffer& buffer, bool /*is_partial*/) { return fingerprint(buffer); }
 };
 
 }  // namespace ebbtide::runtime

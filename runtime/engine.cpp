@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "runtime/hash.h"
@@ -15,6 +16,7 @@ constexpr std::int64_t kAnyBytes = std::numeric_limits<std::int64_t>::max();
 constexpr std::int64_t kLargeValuesPerBudget = 2048;
 constexpr std::size_t kSmallLooks = 12;
 constexpr std::int64_t kBackupsPerBudget = 16;
+constexpr std::int64_t kCoastingAllowancesPerBudget = 8;
 constexpr std::uint64_t kInputHash = 1;
 constexpr std::uint64_t kUnpackHash = 2;
 
@@ -29,10 +31,17 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
       guard_(device, residency_, recorder_, options_.limits.device_bytes / kBackupsPerBudget),
       policy_(device, residency_, guard_, std::bind_front(&Engine::reserve, this)),
       keeper_(
-          device, policy_, options_.limits.device_bytes, [this] { look(true); },
+          device, policy_, options_.limits.device_bytes,
+          [this] {
+            coasting_.give_up();
+            look(true);
+          },
           options_.shed_elsewhere),
       follower_(residency_, policy_, recorder_),
-      navigator_(follower_, PlanSource(device, residency_, options_.limits, options_.warn)) {}
+      navigator_(follower_, PlanSource(device, residency_, options_.limits, options_.warn)),
+      // What can be offloaded is never in the way.
+      coasting_(std::max(options_.limits.device_bytes / kCoastingAllowancesPerBudget,
+                         residency_.transfer() == nullptr ? 0 : options_.limits.host_bytes / 2)) {}
 
 void Engine::begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes) {
   residency_.stats() = {};
@@ -50,10 +59,18 @@ void Engine::begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes
   is_learning_ = has_unverified_reads_ = has_evicted_ = false;
 }
 
-void Engine::announce_input(std::int64_t bytes) {
-  follow_plan(kInputHash);
-  recorder_.add_input_size(kInputHash, bytes, background_bytes());
-  navigator_.note_outputs(op_count() - 1, recorder_.last_signature());
+void Engine::announce_inputs(std::span<const std::int64_t> sizes_bytes) {
+  // What earlier steps have left may rest on recipes, which must be told of every write.
+  if (residency_.values().empty()) {
+    coasting_.start_if_safe(std::reduce(sizes_bytes.begin(), sizes_bytes.end()),
+                            navigator_.opening_bytes());
+  }
+  if (coasting_.is_on()) return;
+  for (const std::int64_t bytes : sizes_bytes) {
+    follow_plan(kInputHash);
+    recorder_.add_input_size(kInputHash, bytes, background_bytes());
+    navigator_.note_outputs(op_count() - 1, recorder_.last_signature());
+  }
 }
 
 void Engine::end_step(bool is_complete, const ReadTimes& read_times) {
@@ -65,8 +82,11 @@ void Engine::end_step(bool is_complete, const ReadTimes& read_times) {
   }
   const Stats& counts = residency_.stats();
   const bool has_evicted = has_evicted_ || counts.recomputed_ops > 0 || counts.offloaded_bytes > 0;
-  navigator_.end_step(recorder_.finish(weight_bytes), {is_complete, has_evicted, counts.peak_bytes},
+  navigator_.end_step(recorder_.finish(weight_bytes),
+                      {is_complete && !coasting_.has_begun(), has_evicted, counts.peak_bytes},
                       read_times);
+  if (has_evicted) coasting_.give_up();
+  coasting_.end_step(is_complete, counts);
   if (is_complete) known_late_bytes_ = late_bytes_;
   keeper_.set_unknown_bytes(0);
   keeper_.set_first_tick(++tick_);
@@ -85,6 +105,7 @@ Stats Engine::stats() {
     stats.predicted_extra_seconds = plan->extra_seconds;
     stats.least_extra_seconds = plan->least_extra_seconds;
   }
+  if (coasting_.is_on()) stats.predicted_peak_bytes = coasting_.predicted_peak_bytes();
   stats.plans_made = navigator_.plans_made();
   return stats;
 }
@@ -135,6 +156,7 @@ void Engine::trim(Value& value) {
 }
 
 void Engine::meet(Value& value) {
+  if (coasting_.is_on()) return;
   const bool is_new = value.id == planner::kNone;
   recorder_.meet(value);
   if (!value.is_with_program) {
@@ -164,11 +186,13 @@ void Engine::follow_plan(std::uint64_t hash) {
 
 bool Engine::make_room(std::int64_t bytes) {
   const BudgetKeeper::Room room = keeper_.make_room(bytes);
-  if (room.has_evicted) {
-    has_evicted_ = true;
-    navigator_.note_intervention();
-  }
+  if (room.has_evicted) note_eviction();
   return room.is_enough;
+}
+
+void Engine::note_eviction() {
+  has_evicted_ = true;
+  navigator_.note_intervention();
 }
 
 void Engine::require_room(std::int64_t bytes) {
@@ -188,8 +212,7 @@ void Engine::before_allocation(std::int64_t bytes) {
 
 bool Engine::shed(std::int64_t bytes) {
   if (!keeper_.shed(bytes)) return false;
-  has_evicted_ = true;
-  navigator_.note_intervention();
+  note_eviction();
   return true;
 }
 
@@ -295,6 +318,13 @@ void Engine::add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_
   if (!std::ranges::all_of(call.reads, can_be_had)) return;
 
   for (Value* input : call.reads) input->tick = tick_;
+  std::optional<std::uint64_t> sample;
+  if (result.is_checked) {
+    for (Value* output : outputs) {
+      sample =
+          mix(sample.value_or(0), device_.sample(*output->buffer, call.overwritten != nullptr));
+    }
+  }
   residency_.add_recipe({.kernel = std::move(result.kernel),
                          .inputs = call.reads,
                          .outputs = outputs,
@@ -302,9 +332,9 @@ void Engine::add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_
                          .seconds = result.seconds,
                          .running_bytes = rise_bytes + (call.fills ? call.rewritten->bytes : 0),
                          .tick = tick_,
-                         .is_checked = result.is_checked});
+                         .sample = sample});
   has_unverified_reads_ = has_unverified_reads_ || (is_learning_ && !call.is_backward);
-  if (!is_learning_ && !result.is_checked) return;
+  if (!is_learning_) return;
   for (Value* output : outputs) guard_.fingerprint(*output);
 }
 
@@ -334,6 +364,7 @@ void Engine::finish_op(double seconds, std::int64_t rise_bytes) {
 }
 
 void Engine::restrict(Value& value, planner::Placement placement) {
+  coasting_.give_up();
   if (value.placement != planner::Placement::kDevice) value.placement = placement;
   recorder_.forbid_replay(value);
   residency_.revoke_recipe(value);
@@ -348,6 +379,7 @@ Save& Engine::save(Value& value) {
     value.first_saved_tick = tick_;
     residency_.update_hold(value);
     if (!std::exchange(value.counts_as_kept, true)) residency_.stats().kept_bytes += value.bytes;
+    coasting_.note_kept(residency_.stats().kept_bytes);
   }
   ++value.save->count;
   return *value.save;
@@ -362,6 +394,8 @@ void Engine::release(Save& save) {
     value.counts_as_kept = false;
     residency_.update_hold(value);
     trim(value);
+    // No look will find it gone.
+    if (coasting_.is_on()) residency_.set_with_program(value, false);
   }
   if (save_count_ == 0 && !is_in_step()) residency_.collect_garbage();
 }
@@ -379,6 +413,7 @@ void Engine::verify_live_reads() {
 }
 
 Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
+  if (coasting_.is_on()) return *save.value;
   look(false);
   if (std::exchange(has_unverified_reads_, false)) verify_live_reads();
   policy_.set_cursor(saved_tick);

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "runtime/budget_keeper.h"
+#include "runtime/coasting.h"
 #include "runtime/navigator.h"
 
 namespace ebbtide::runtime {
@@ -74,14 +76,19 @@ class Engine {
   /// `forgotten_bytes` of what the last step was to remember are gone, and will be counted late
   /// again.
   void begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes = 0);
-  /// Sizes given before the first op let the right plan be chosen at once.
-  void announce_input(std::int64_t bytes);
+  /// Right after begin_step. The sizes let the right plan be chosen at once, or the step coast.
+  void announce_inputs(std::span<const std::int64_t> sizes_bytes);
   void end_step(bool is_complete, const ReadTimes& read_times);
   [[nodiscard]] bool is_in_step() const { return recorder_.is_recording(); }
   [[nodiscard]] bool is_following_plan() const { return follower_.is_following(); }
   /// Whether the times of the step's ops are of any use.
-  [[nodiscard]] bool wants_times() const { return navigator_.wants_times(); }
+  [[nodiscard]] bool wants_times() const {
+    return navigator_.wants_times() && !coasting_.has_begun();
+  }
   [[nodiscard]] planner::OpId op_count() const { return recorder_.op_count(); }
+
+  /// While it is on, an op that has room may run with no begin_op and end_op.
+  [[nodiscard]] Coasting& coasting() { return coasting_; }
 
   /// Only in a step. Every begin_op that returns must be followed by end_op.
   void begin_op(OpCall& call);
@@ -128,6 +135,7 @@ class Engine {
   void verify_live_reads();
   Value& overwrite(Value& value);
   void add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_bytes);
+  void note_eviction();
   void finish_op(double seconds, std::int64_t rise_bytes);
   [[nodiscard]] std::int64_t background_bytes();
 
@@ -140,6 +148,7 @@ class Engine {
   BudgetKeeper keeper_;
   Follower follower_;
   Navigator navigator_;
+  Coasting coasting_;
 
   std::int64_t tick_ = 0;
   std::int64_t save_count_ = 0;

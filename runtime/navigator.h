@@ -33,6 +33,7 @@ class Navigator {
   void leave_plan();
   void end_step(Recording recording, const Outcome& outcome, const ReadTimes& read_times);
 
+  [[nodiscard]] std::int64_t opening_bytes() const { return opening_bytes_; }
   [[nodiscard]] const PlanCache& cache() const { return cache_; }
   [[nodiscard]] std::int64_t plans_made() const { return source_.plans_made(); }
   /// Null if the step follows none.

@@ -59,12 +59,6 @@ double explain_stalls(planner::Problem problem, const planner::Plan& plan, doubl
   return slowdown;
 }
 
-double plain_seconds(const planner::Graph& graph) {
-  double seconds = 0;
-  for (const planner::Op& op : graph.ops) seconds += op.seconds;
-  return seconds;
-}
-
 }  // namespace
 
 bool PlanSource::is_up_to_date(const KnownStep& step, std::int64_t opening_bytes) const {
@@ -86,7 +80,7 @@ void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effo
   step.recording.opening_bytes = opening_bytes;
   step.planned_opening_bytes = opening_bytes;
   step.planned_aim_bytes = aim_bytes();
-  const bool is_short = plain_seconds(step.recording.graph) < kShortestRefinedStepSeconds;
+  const bool is_short = step.recording.graph.seconds() < kShortestRefinedStepSeconds;
   search(step, is_short ? planner::Effort::kQuick : effort);
   step.steps_before_timing.reset();
   step.warm_times = {};

@@ -16,6 +16,9 @@ Recorder::Recorder(Residency& residency) : residency_(residency) {
 void Recorder::begin(std::int64_t opening_bytes) {
   is_recording_ = true;
   recording_.opening_bytes = opening_bytes;
+  recording_.graph.ops.reserve(last_op_count_);
+  recording_.signatures.reserve(last_op_count_);
+  recording_.graph.values.reserve(last_value_count_);
 }
 
 Recording Recorder::finish(std::int64_t weight_bytes) {
@@ -54,6 +57,8 @@ Recording Recorder::finish(std::int64_t weight_bytes) {
     graph.ops[op].background_bytes += uncounted_bytes;
   }
   is_recording_ = false;
+  last_op_count_ = graph.ops.size();
+  last_value_count_ = graph.values.size();
   values_.clear();
   late_bytes_.clear();
   return std::exchange(recording_, {});

@@ -47,7 +47,7 @@ class Recorder {
   [[nodiscard]] Value* value(planner::ValueId id) const;
   /// Null if the op has no recipe (any more).
   [[nodiscard]] Recipe* recipe(planner::OpId op) const;
-  [[nodiscard]] const std::vector<planner::ValueId>& outputs(planner::OpId op) const {
+  [[nodiscard]] const planner::ValueIds& outputs(planner::OpId op) const {
     return recording_.graph.ops[op].outputs;
   }
 
@@ -85,6 +85,8 @@ class Recorder {
   bool is_recording_ = false;
   Recording recording_;
   std::vector<Value*> values_;
+  std::size_t last_op_count_ = 0;
+  std::size_t last_value_count_ = 0;
   /// Before which op, and how much.
   std::vector<std::pair<planner::OpId, std::int64_t>> late_bytes_;
 };

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "runtime/hash.h"
+
 namespace ebbtide::runtime {
 
 Residency::Residency(Device& device, std::unique_ptr<TransferBackend> transfer,
@@ -206,17 +208,23 @@ void Residency::replay(Recipe& recipe, std::unique_ptr<Buffer> scratch) {
   std::vector<std::unique_ptr<Buffer>> made = recipe.kernel->replay({inputs.data(), inputs.size()});
   if (scratch) made.front() = std::move(scratch);
   ++stats_.recomputed_ops;
-  for (std::size_t index = 0; index < recipe.outputs.size(); ++index) {
-    Value* output = recipe.outputs[index];
-    if (output == nullptr || output->is_on_device()) continue;
-    if (recipe.is_checked && output->fingerprint != device_.fingerprint(*made[index])) {
+  if (recipe.sample) {
+    std::uint64_t sample = 0;
+    for (const auto& buffer : made) {
+      sample = mix(sample, device_.sample(*buffer, recipe.overwritten != nullptr));
+    }
+    if (sample != *recipe.sample) {
       throw std::runtime_error(
           "ebbtide: a random op gave other numbers when it was recomputed, most likely because "
           "another thread draws from the same generator. Give that thread its own generator, or "
           "pass recompute=False.");
     }
+  }
+  for (std::size_t index = 0; index < recipe.outputs.size(); ++index) {
+    Value* output = recipe.outputs[index];
+    if (output == nullptr || output->is_on_device()) continue;
     // Bytes that the op leaves unwritten may differ from those that were fingerprinted.
-    if (!recipe.is_checked) output->fingerprint.reset();
+    output->fingerprint.reset();
     if (output->is_saved()) stats_.recomputed_bytes += output->bytes;
     place(*output, std::move(made[index]), true);
   }

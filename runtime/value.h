@@ -28,8 +28,8 @@ struct Recipe {
   std::int64_t running_bytes = 0;
   /// Rises from op to op, across steps.
   std::int64_t tick = 0;
-  /// Its outputs are compared with their fingerprints after a replay.
-  bool is_checked = false;
+  /// If set, a replay must give outputs with this sample.
+  std::optional<std::uint64_t> sample;
   std::uint64_t visit = 0;
 };
 

@@ -15,7 +15,7 @@ ebbtide_add_test(planner_tests
   LIBRARIES ebbtide_planner TBB::tbb)
 
 ebbtide_add_test(runtime_tests
-  SOURCES cpp/cpu_transfer_test.cpp cpp/engine_test.cpp cpp/host_test.cpp
+  SOURCES cpp/coasting_test.cpp cpp/cpu_transfer_test.cpp cpp/engine_test.cpp cpp/host_test.cpp
   LIBRARIES ebbtide_runtime)
 
 if(TARGET ebbtide_cuda)

@@ -1,14 +1,16 @@
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 add_library(ebbtide_torch SHARED
-  accelerator_device.cpp allocator_watch.cpp budget_message.cpp captured_op.cpp cpu_device.cpp
-  cpu_ledger.cpp drivers.cpp op_forecast.cpp
-  holdings.cpp managed_device.cpp marks.cpp numeric_flags.cpp op_capture.cpp op_traits.cpp
-  random_state.cpp recorded_op.cpp runtime.cpp runtime_core.cpp save_interception.cpp
-  saved_tensor.cpp session.cpp settings.cpp state_finder.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp)
+  # On the path of every op.
+  captured_op.cpp cpu_device.cpp cpu_ledger.cpp holdings.cpp marks.cpp numeric_flags.cpp
+  op_capture.cpp op_traits.cpp random_state.cpp recorded_op.cpp runtime_core.cpp saved_tensor.cpp
+  session.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp
+  # The rest.
+  accelerator_device.cpp allocator_watch.cpp budget_message.cpp drivers.cpp managed_device.cpp
+  op_forecast.cpp runtime.cpp save_interception.cpp settings.cpp state_finder.cpp)
 add_library(Ebbtide::torch ALIAS ebbtide_torch)
 ebbtide_configure(ebbtide_torch)
-target_compile_options(ebbtide_torch PRIVATE -fno-semantic-interposition)
+ebbtide_optimize_as_one(ebbtide_torch)
 target_include_directories(ebbtide_torch
   PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
          "$<BUILD_INTERFACE:${Ebbtide_SOURCE_DIR}/planner/include>"

@@ -135,7 +135,8 @@ class AcceleratorDevice final : public ManagedDevice {
     const OpExpectation expectation = forecast_.expect(site);
     step_key_ = runtime::mix(step_key_, forecast_.op_key());
     is_heavy_ = site.traits.is_heavy;
-    is_timed_ = site.wants_time;
+    running_.reset();
+    if (site.wants_time) running_.emplace(torch_device().type());
     return expectation;
   }
 
@@ -146,12 +147,13 @@ class AcceleratorDevice final : public ManagedDevice {
       stop_spilling();
       before_op_ = stats().allocated_bytes[0];
     }
-    if (!is_timed_) return;
-    running_.emplace(op, torch_device().type()).start.record(home_);
+    if (!running_) return;
+    running_->op = op;
+    running_->start.record(home_);
   }
 
   OpMeasurement finish_op(std::int64_t output_bytes) override {
-    if (is_timed_ && running_) {
+    if (running_) {
       running_->end.record(home_);
       timed_.push_back(std::move(*running_));
       running_.reset();
@@ -184,12 +186,10 @@ class AcceleratorDevice final : public ManagedDevice {
 
  private:
   struct TimedOp {
-    TimedOp(planner::OpId id, c10::DeviceType type)
-        : op(id),
-          start(type, timing_flag<c10::EventFlag>()),
-          end(type, timing_flag<c10::EventFlag>()) {}
+    explicit TimedOp(c10::DeviceType type)
+        : start(type, timing_flag<c10::EventFlag>()), end(type, timing_flag<c10::EventFlag>()) {}
 
-    planner::OpId op;
+    planner::OpId op = 0;
     c10::Event start;
     c10::Event end;
   };
@@ -233,7 +233,6 @@ class AcceleratorDevice final : public ManagedDevice {
   c10::CachingAllocator::Stat before_op_;
   std::optional<TimedOp> running_;
   bool is_heavy_ = false;
-  bool is_timed_ = false;
 };
 
 }  // namespace

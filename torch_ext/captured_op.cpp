@@ -81,6 +81,13 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
   const OpSite site{op_, traits_, torch::jit::last(stack, op_.schema().arguments().size()),
                     engine.is_following_plan(), engine.wants_times()};
   refuse_graph_capture(device.torch_device());
+  is_on_home_stream_ = device.is_on_home_stream();
+  const OpExpectation expectation = device.expect_op(site);
+  call_.likely_bytes = expectation.likely_bytes;
+  call_.certain_bytes = expectation.certain_bytes;
+  if (engine.coasting().is_on() && may_coast()) return coast(site, stack);
+  if (engine.coasting().is_on()) engine.coasting().give_up();
+
   describe_call(site);
   engine.begin_op(call_);
   // Replays and copies of old contents, which the program knows nothing of, must read first.
@@ -88,19 +95,11 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
 
   DeferredSaves saves(session_);
   std::unique_ptr<RecordedOp> kernel;
-  bool is_random = false;
+  const bool is_random = draws_random_numbers(traits_, site.arguments);
   try {
     std::unique_lock<std::recursive_mutex> turn;
-    std::optional<RandomState> random_state;
-    is_random = draws_random_numbers(traits_, site.arguments);
     if (is_random) turn = RandomState::take_turn();
-    if (is_random && (call_.is_replayable || !device.torch_device().is_cpu())) {
-      const bool is_given =
-          traits_.generator >= 0 && site.arguments[traits_.generator].isGenerator();
-      random_state.emplace(
-          is_given ? site.arguments[traits_.generator].toGenerator() : at::Generator(),
-          device.torch_device());
-    }
+    std::optional<RandomState> random_state = is_random ? take_random_state(site) : std::nullopt;
     if (call_.is_replayable) {
       kernel = std::make_unique<RecordedOp>(device, site, std::move(slots_), random_state,
                                             call_.overwritten != nullptr);
@@ -120,6 +119,36 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
   saves.hand_over();
 }
 
+/// For a replay, or for another attempt after an accelerator has run out.
+std::optional<RandomState> CapturedOp::take_random_state(const OpSite& site) const {
+  const c10::Device device = session_->device().torch_device();
+  if (!call_.is_replayable && device.is_cpu()) return std::nullopt;
+  const bool is_given = traits_.generator >= 0 && site.arguments[traits_.generator].isGenerator();
+  return RandomState(is_given ? site.arguments[traits_.generator].toGenerator() : at::Generator(),
+                     device);
+}
+
+bool CapturedOp::may_coast() const {
+  return is_on_home_stream_ && !traits_.is_collective &&
+         (call_.likely_bytes == 0 || session_->engine().keeper().has_room(call_.likely_bytes));
+}
+
+void CapturedOp::coast(const OpSite& site, torch::jit::Stack& stack) {
+  for (const at::Tensor& tensor : tensors_.all) session_->note_read(tensor);
+  ManagedDevice& device = session_->device();
+  std::unique_lock<std::recursive_mutex> turn;
+  std::optional<RandomState> random_state;
+  if (draws_random_numbers(traits_, site.arguments)) {
+    turn = RandomState::take_turn();
+    random_state = take_random_state(site);
+  }
+  if (device.torch_device().is_cpu()) return op_.redispatchBoxed(keys_, &stack);
+  call_kernel(stack, random_state);
+  if (const auto peak_bytes = device.finish_op(0).peak_bytes) {
+    session_->engine().keeper().note_peak(*peak_bytes);
+  }
+}
+
 bool CapturedOp::fills_its_storage() const {
   if (!traits_.fills || tensors_.written.size() != 1) return false;
   const at::Tensor& target = tensors_.written.front();
@@ -133,7 +162,6 @@ bool CapturedOp::fills_its_storage() const {
 void CapturedOp::describe_call(const OpSite& site) {
   ManagedDevice& device = session_->device();
   mark_ = current_mark();
-  is_on_home_stream_ = device.is_on_home_stream();
   const bool has_gradients = c10::GradMode::is_enabled();
   call_.name = traits_.name;
   call_.hash = runtime::mix(traits_.hash, 2 * static_cast<int>(mark_) + (has_gradients ? 1 : 0));
@@ -168,9 +196,6 @@ void CapturedOp::describe_call(const OpSite& site) {
     return std::ranges::count(call_.writes, value) > 0;
   };
   if (std::ranges::count_if(call_.reads, is_written) > written_inputs) call_.is_replayable = false;
-  const OpExpectation expectation = device.expect_op(site);
-  call_.likely_bytes = expectation.likely_bytes;
-  call_.certain_bytes = expectation.certain_bytes;
 }
 
 /// `value` is null for a tensor that is not managed.
@@ -289,7 +314,7 @@ std::string CapturedOp::describe() const {
     text += index == 0 ? " on " : ", ";
     text += tensor.is_nested() ? "a nested tensor" : c10::str(tensor.sym_sizes());
   }
-  return text + (call_.is_backward ? " in backward" : "");
+  return text + (is_in_backward() ? " in backward" : "");
 }
 
 }  // namespace ebbtide::torch_ext

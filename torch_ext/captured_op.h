@@ -44,6 +44,9 @@ class CapturedOp {
 
  private:
   void run_in_step(torch::jit::Stack& stack);
+  [[nodiscard]] bool may_coast() const;
+  void coast(const OpSite& site, torch::jit::Stack& stack);
+  [[nodiscard]] std::optional<RandomState> take_random_state(const OpSite& site) const;
   [[nodiscard]] bool fills_its_storage() const;
   void describe_call(const OpSite& site);
   void add_slot(std::size_t index, runtime::Value* value);

@@ -57,6 +57,16 @@ class CpuDevice final : public ManagedDevice {
     return storage ? XXH3_64bits(storage.data(), storage.nbytes()) : 0;
   }
 
+  /// A draw that starts at another point of the generator's sequence differs throughout.
+  std::uint64_t sample(runtime::Buffer& buffer, bool is_partial) override {
+    constexpr std::size_t kWindowBytes = 8192;
+    const auto bytes = static_cast<std::size_t>(buffer.bytes());
+    if (is_partial || bytes <= 2 * kWindowBytes) return fingerprint(buffer);
+    const auto* data = static_cast<const char*>(buffer.data());
+    return XXH3_64bits_withSeed(data + bytes - kWindowBytes, kWindowBytes,
+                                XXH3_64bits(data, kWindowBytes));
+  }
+
   OpExpectation expect_op(const OpSite& /*site*/) override {
     // With more, only the recount before an eviction is worth its time.
     constexpr std::size_t kFewStorages = 256;

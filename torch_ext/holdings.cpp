@@ -24,12 +24,7 @@ std::int64_t Holdings::begin_step(const StepTensors& tensors) {
     if (entry.second.storage.expired()) gone_bytes += entry.second.found_bytes;
     return !entry.second.is_used || entry.second.storage.expired();
   });
-  offered_state_.clear();
-  for (const auto& [weight, state] : tensors.optimizer_state) {
-    if (manages(weight) && manages(state)) {
-      offered_state_.emplace(identity_of(weight), state.storage().getWeakStorageImpl());
-    }
-  }
+  offered_states_ = tensors.optimizer_states;
   for (auto& [identity, weight] : weights_) {
     weight.is_used = false;
     if (auto storage = weight.storage.lock()) device_.charge(c10::Storage(std::move(storage)));
@@ -45,14 +40,16 @@ std::int64_t Holdings::begin_step(const StepTensors& tensors) {
 
 std::int64_t Holdings::charge_state_of(const void* weight) {
   std::int64_t bytes = 0;
-  const auto [first, last] = offered_state_.equal_range(weight);
-  for (auto offer = first; offer != last; ++offer) {
-    if (auto storage = offer->second.lock()) {
-      add_state(offer->second);
-      bytes += device_.charge(c10::Storage(std::move(storage)));
+  for (const auto& offered : offered_states_) {
+    const auto [first, last] = offered->by_weight.equal_range(weight);
+    for (auto offer = first; offer != last; ++offer) {
+      if (auto storage = offer->second.lock()) {
+        if (storage->device() != device_.torch_device()) continue;
+        if (!state_.try_emplace(storage.get(), offer->second).second) continue;
+        bytes += device_.charge(c10::Storage(std::move(storage)));
+      }
     }
   }
-  offered_state_.erase(first, last);
   return bytes;
 }
 

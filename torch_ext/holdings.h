@@ -3,11 +3,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <unordered_map>
 #include <vector>
 
 #include "torch_ext/managed_device.h"
-#include "torch_ext/storage_buffer.h"
+#include "torch_ext/optimizer_state.h"
 
 namespace ebbtide::torch_ext {
 
@@ -16,8 +17,8 @@ struct StepTensors {
   /// Parameters and buffers.
   std::vector<at::Tensor> weights;
   std::vector<at::Tensor> inputs;
-  /// Pairs of a parameter and one tensor of its optimizer state. Other models' may be among them.
-  std::vector<std::pair<at::Tensor, at::Tensor>> optimizer_state;
+  /// Other models' may be among them.
+  std::vector<std::shared_ptr<OptimizerState>> optimizer_states;
 };
 
 /// The memory that no eviction can free: weights, their gradients and their optimizer state.
@@ -68,8 +69,8 @@ class Holdings {
   ManagedDevice& device_;
   std::unordered_map<const void*, Weight> weights_;
   std::unordered_map<const void*, WeakStorage> state_;
-  /// By parameter; charged if and when the step turns out to use that parameter.
-  std::unordered_multimap<const void*, WeakStorage> offered_state_;
+  /// Charged weight by weight, if and when the step turns out to use them.
+  std::vector<std::shared_ptr<OptimizerState>> offered_states_;
 };
 
 }  // namespace ebbtide::torch_ext

@@ -2,6 +2,7 @@
 
 #include <torch/library.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "torch_ext/captured_op.h"
@@ -41,8 +42,9 @@ void with_value(Session& session, const at::Tensor& tensor, const Work& work) {
   }
 }
 
-void run_compute(ThreadState& thread, ThreadState::Sessions sessions, const c10::OperatorHandle& op,
-                 const OpTraits& traits, c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+void run_compute(ThreadState& thread, ThreadState::Sessions& sessions,
+                 const c10::OperatorHandle& op, const OpTraits& traits, c10::DispatchKeySet keys,
+                 torch::jit::Stack& stack) {
   const OpTensors tensors(traits, torch::jit::last(stack, op.schema().arguments().size()));
   if (thread.scope != nullptr && thread.scope->is_pending()) {
     thread.scope->open_for(tensors.all);
@@ -56,6 +58,8 @@ void run_compute(ThreadState& thread, ThreadState::Sessions sessions, const c10:
       session->find_state(tensors.all, tensors.written);
     }
     if (is_recorded && session == sessions.back()) break;
+    // Between steps, values are left only for the sake of saves.
+    if (!session->is_in_step() && !session->has_saves()) continue;
     for (const at::Tensor& target : tensors.written) {
       with_value(*session, target, [](auto& engine, auto& value) { engine.before_write(value); });
     }
@@ -70,16 +74,16 @@ void run_compute(ThreadState& thread, ThreadState::Sessions sessions, const c10:
 void capture(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & kKeysBelow;
   ThreadState* thread = ThreadState::find();
-  ThreadState::Sessions sessions;
-  if (thread != nullptr) sessions = thread->settle();
-  if (thread == nullptr || (sessions.empty() && thread->scope == nullptr)) {
+  ThreadState::Sessions sessions = thread != nullptr ? thread->settle() : ThreadState::Sessions();
+  if (thread == nullptr ||
+      (thread->scope == nullptr && std::ranges::none_of(sessions, &Session::wants_ops))) {
     // Backward cannot change its caller's key set, so the key goes off here, at the next op.
     if (!is_in_backward()) set_capturing(false);
     return op.redispatchBoxed(keys, stack);
   }
   if (is_compiling()) return op.redispatchBoxed(keys, stack);
 
-  OpTraits scratch;
+  std::unique_ptr<OpTraits> scratch;
   const OpTraits& traits = traits_of(op, scratch);
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   std::optional<MarkScope> marked;
@@ -90,7 +94,7 @@ void capture(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit
 
   const c10::impl::ExcludeDispatchKeyGuard is_leaf(kCaptureKey);
   if (traits.role == Role::kCompute) {
-    return run_compute(*thread, std::move(sessions), op, traits, keys, *stack);
+    return run_compute(*thread, sessions, op, traits, keys, *stack);
   }
   if (traits.role == Role::kInert) return op.redispatchBoxed(keys, stack);
   const at::Tensor self = arguments[0].toTensor();
@@ -121,6 +125,14 @@ void install_op_capture() {
   static auto* const library =
       new torch::Library(torch::Library::IMPL, "_", kCaptureKey, __FILE__, __LINE__);
   library->fallback(torch::CppFunction::makeFromBoxedFunction<&capture>());
+  // Half of all calls only make a view. These are spared the boxing.
+  static auto* const views =
+      new torch::Library(torch::Library::IMPL, "aten", kCaptureKey, __FILE__, __LINE__);
+  for (const char* name :
+       {"_reshape_alias", "_unsafe_view", "alias", "as_strided", "expand", "permute", "select.int",
+        "slice.Tensor", "split.Tensor", "squeeze.dim", "t", "transpose.int", "unsqueeze", "view"}) {
+    views->impl(name, torch::CppFunction::makeFallthrough());
+  }
 }
 
 }  // namespace ebbtide::torch_ext

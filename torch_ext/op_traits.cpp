@@ -108,19 +108,19 @@ OpTraits describe(const c10::OperatorHandle& op) {
 
 }  // namespace
 
-const OpTraits& traits_of(const c10::OperatorHandle& op, OpTraits& scratch) {
-  // Other ops can be unregistered, and a new one may then get the same handle.
-  if (!op.operator_name().name.starts_with("aten::")) return scratch = describe(op);
+const OpTraits& traits_of(const c10::OperatorHandle& op, std::unique_ptr<OpTraits>& scratch) {
   thread_local ska::flat_hash_map<c10::OperatorHandle, const OpTraits*> seen_here;
-  const OpTraits*& known = seen_here[op];
-  if (known == nullptr) {
-    // Never destroyed: recipes refer to these from any thread, up to the exit.
-    static auto* const all = new std::unordered_map<c10::OperatorHandle, OpTraits>;
-    static std::mutex mutex;
-    const std::lock_guard lock(mutex);
-    known = &all->try_emplace(op, describe(op)).first->second;
+  if (const auto seen = seen_here.find(op); seen != seen_here.end()) return *seen->second;
+  // Other ops can be unregistered, and a new one may then get the same handle.
+  if (!op.operator_name().name.starts_with("aten::")) {
+    scratch = std::make_unique<OpTraits>(describe(op));
+    return *scratch;
   }
-  return *known;
+  // Never destroyed: recipes refer to these from any thread, up to the exit.
+  static auto* const all = new std::unordered_map<c10::OperatorHandle, OpTraits>;
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  return *(seen_here[op] = &all->try_emplace(op, describe(op)).first->second);
 }
 
 bool is_repeatable(const OpTraits& traits, c10::Device device,

@@ -5,6 +5,7 @@
 #include <c10/util/SmallVector.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 namespace ebbtide::torch_ext {
@@ -59,7 +60,7 @@ struct OpTraits {
 };
 
 /// `scratch` is filled and returned for an op whose traits cannot be cached.
-const OpTraits& traits_of(const c10::OperatorHandle& op, OpTraits& scratch);
+const OpTraits& traits_of(const c10::OperatorHandle& op, std::unique_ptr<OpTraits>& scratch);
 
 /// Whether running the op again, under the present flags, would give the same bits.
 bool is_repeatable(const OpTraits& traits, c10::Device device,

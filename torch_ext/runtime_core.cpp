@@ -125,13 +125,15 @@ bool RuntimeCore::begin_update(c10::ArrayRef<at::Tensor> parameters) {
   return true;
 }
 
-void RuntimeCore::end_update(c10::ArrayRef<at::Tensor> state) {
+void RuntimeCore::end_update(const OptimizerState& state) {
   const std::shared_ptr<Session> session = settled_session();
   if (!session) return;
   const Session::Lock lock(*session);
-  for (const at::Tensor& tensor : state) {
-    if (session->holdings().manages(tensor))
-      session->holdings().add_state(tensor.storage().getWeakStorageImpl());
+  for (const auto& entry : state.by_weight) {
+    const auto storage = entry.second.lock();
+    if (storage && storage->device() == session->device().torch_device()) {
+      session->holdings().add_state(entry.second);
+    }
   }
   session->end_update();
 }

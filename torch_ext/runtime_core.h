@@ -28,7 +28,7 @@ class RuntimeCore {
   /// of this runtime's steps. Returns whether one is.
   bool begin_update(c10::ArrayRef<at::Tensor> parameters);
   /// Throws BudgetError if the update went over the budget.
-  void end_update(c10::ArrayRef<at::Tensor> state);
+  void end_update(const OptimizerState& state);
 
   std::shared_ptr<Session> session_on(c10::Device device);
 

@@ -25,6 +25,11 @@ void warn(const std::string& message) {
   TORCH_WARN("ebbtide: ", message);
 }
 
+const at::TensorBase* trained_leaf_under(const at::Tensor& tensor) {
+  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+  return base.requires_grad() && base.is_leaf() ? &base : nullptr;
+}
+
 planner::Limits limits_for(const Settings& settings, ManagedDevice& device) {
   planner::Limits limits{.recompute = settings.recompute};
   limits.device_bytes =
@@ -129,6 +134,7 @@ void Session::add_weights(c10::ArrayRef<at::Tensor> weights) {
 void Session::begin_step(const StepTensors& tensors) {
   state_finder_.stop();
   finds_state_ = false;
+  expected_update_peak_bytes_ = std::exchange(update_peak_bytes_, 0);
   device_->begin_step(engine_.residency().transfer());
   const std::int64_t gone_bytes = holdings_.begin_step(tensors);
   for (const auto& left_over : engine_.residency().values()) {
@@ -143,9 +149,11 @@ void Session::begin_step(const StepTensors& tensors) {
   engine_.begin_step(device_->torch_device().is_cpu() ? limits_.device_bytes / share : 0,
                      gone_bytes);
   is_in_step_ = true;
+  std::vector<std::int64_t> sizes_bytes;
   for (const at::Tensor& input : tensors.inputs) {
-    if (holdings_.manages(input)) engine_.announce_input(static_cast<std::int64_t>(input.nbytes()));
+    if (holdings_.manages(input)) sizes_bytes.push_back(static_cast<std::int64_t>(input.nbytes()));
   }
+  engine_.announce_inputs(sizes_bytes);
 }
 
 void Session::leave_scope(bool has_failed) {
@@ -242,14 +250,22 @@ void Session::before_unpack(SaveGroup& group) {
 
 runtime::Value& Session::value_of(const at::Tensor& tensor) {
   if (runtime::Value* known = engine_.residency().find(identity_of(tensor))) return *known;
-  const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
-  if (base.requires_grad() && base.is_leaf()) add_weights(at::Tensor(base));
+  if (const at::TensorBase* base = trained_leaf_under(tensor)) add_weights(at::Tensor(*base));
   const bool is_weight = holdings_.is_weight(identity_of(tensor));
   if (!is_weight) {
     engine_.note_late_bytes(device_->charge(tensor.storage()));
     device_->take_in(tensor.storage());
   }
   return engine_.residency().adopt(std::make_unique<StorageBuffer>(tensor), is_weight);
+}
+
+void Session::note_read(const at::Tensor& tensor) {
+  if (!holdings_.manages(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+  if (trained_leaf_under(tensor) != nullptr) {
+    value_of(tensor);
+  } else {
+    engine_.note_late_bytes(device_->charge(tensor.storage()));
+  }
 }
 
 void Session::find_state(c10::ArrayRef<at::Tensor> arguments, c10::ArrayRef<at::Tensor> written) {
@@ -270,6 +286,7 @@ void Session::end_update() {
   if (!is_updating_.exchange(false)) return;
   engine_.keeper().note_peak(device_->take_unseen_peak_bytes());
   const std::int64_t peak_bytes = engine_.stats().peak_bytes;
+  if (peak_bytes > peak_before_update_bytes_) update_peak_bytes_ = peak_bytes;
   const bool is_over = peak_bytes > std::max(limits_.device_bytes, peak_before_update_bytes_);
   if (is_over) has_failed_ = is_in_step_;
   // A retained graph would otherwise keep the step open into whatever the thread does next.
@@ -281,6 +298,10 @@ void Session::end_update() {
 
 Stats Session::stats() {
   Stats stats = engine_.stats();
+  // A plan ends with backward, unless the optimizer steps inside Runtime::step().
+  if (stats.predicted_peak_bytes > 0) {
+    stats.predicted_peak_bytes = std::max(stats.predicted_peak_bytes, expected_update_peak_bytes_);
+  }
   if (auto* transfer = engine_.residency().transfer())
     stats.stall_seconds = transfer->stall_seconds();
   return stats;

@@ -64,11 +64,11 @@ class Session {
 
   // These need no lock.
   [[nodiscard]] bool is_in_step() const { return is_in_step_; }
+  [[nodiscard]] bool has_saves() const { return has_saves_; }
   [[nodiscard]] bool counts_allocations() const { return is_in_step_ || is_updating_; }
   /// The thread must go on showing it ops.
-  [[nodiscard]] bool is_watching() const {
-    return counts_allocations() || has_saves_ || finds_state_;
-  }
+  [[nodiscard]] bool wants_ops() const { return is_in_step_ || has_saves_ || finds_state_; }
+  [[nodiscard]] bool is_watching() const { return wants_ops() || is_updating_; }
   /// It was made before a fork, and this is the child. Nothing else may be called.
   [[nodiscard]] bool is_inherited() const;
   [[nodiscard]] ManagedDevice& device() const { return *device_; }
@@ -79,6 +79,8 @@ class Session {
   [[nodiscard]] Holdings& holdings() { return holdings_; }
   /// The value in this managed tensor's storage. One that is new to the step is charged.
   runtime::Value& value_of(const at::Tensor& tensor);
+  /// Charges a tensor that an unrecorded op reads.
+  void note_read(const at::Tensor& tensor);
   std::shared_ptr<SaveGroup> join_group();
   /// Backward is about to unpack one of the group's saves.
   void before_unpack(SaveGroup& group);
@@ -127,6 +129,9 @@ class Session {
   bool has_failed_ = false;
   bool has_warned_of_overshoot_ = false;
   std::int64_t peak_before_update_bytes_ = 0;
+  /// Of the last update, if that set its step's peak; and the same as of the step before.
+  std::int64_t update_peak_bytes_ = 0;
+  std::int64_t expected_update_peak_bytes_ = 0;
 };
 
 }  // namespace ebbtide::torch_ext

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <utility>
 
 #include "torch_ext/fork_count.h"
 #include "torch_ext/torch_internals.h"
@@ -98,9 +99,10 @@ ThreadState::Sessions ThreadState::settle() {
   if (std::ranges::none_of(sessions, is_done)) return sessions;
   lock.lock();
   sessions_.erase(std::remove_if(sessions_.begin(), sessions_.end(), is_done), sessions_.end());
-  Sessions watching = sessions_;
+  // The last reference to a session must not go under the lock.
+  const Sessions done = std::exchange(sessions, sessions_);
   lock.unlock();
-  return watching;
+  return sessions;
 }
 
 void ThreadState::make_current(const std::shared_ptr<Session>& session) {

@@ -42,9 +42,10 @@ class Contender:
 
     def __init__(self, card: Card, workload: str, method: str, usable_bytes: int) -> None:
         options = {"budget": default_budget_bytes(usable_bytes), "host_budget": card.host_bytes}
+        self.is_ebbtide = method == "ebbtide"
         self.trainer = Trainer(
             lambda: WORKLOADS[workload](card.size, device=card.device),
-            options if method == "ebbtide" else None,
+            options if self.is_ebbtide else None,
         )
         if method == "checkpoint":
             self.trainer.workload.checkpoint_blocks()

@@ -14,6 +14,7 @@ import torch
 from capped_card.batch_search import search_batch
 from capped_card.card import USABLE_BYTES, Card
 from capped_card.methods import METHODS, Contender
+from paired import WARM_UP_STEPS
 
 WORKLOAD_NAMES = {
     "randla": "randla",
@@ -22,8 +23,9 @@ WORKLOAD_NAMES = {
     "marian": "marian-longest",
 }
 STAGES = [f"{workload}-{gigabytes}" for workload in WORKLOAD_NAMES for gigabytes in USABLE_BYTES]
-# One to learn, one to plan, and one in which the allocator's cache settles.
-WARM_UP_STEPS = 3
+# One to learn, one to plan, and one in which the allocator's cache settles. Ebbtide goes on, time
+# allowing, until it has tuned its plan.
+LEAST_WARM_UP_STEPS = 3
 MOST_TIMED_STEPS = 5
 
 Report = Callable[[dict[str, Any]], None]
@@ -51,8 +53,9 @@ def find_largest_batch(contender: Contender, deadline: float, report: Report) ->
 
 def measure(card: Card, contender: Contender, batch_size: int, deadline: float) -> dict[str, Any]:
     contender.start(batch_size)
-    for _ in range(WARM_UP_STEPS):
-        contender.step()
+    for step in range(WARM_UP_STEPS):
+        if step < LEAST_WARM_UP_STEPS or (contender.is_ebbtide and time.monotonic() < deadline):
+            contender.step()
     torch.accelerator.reset_peak_memory_stats()
     start, steps = card.seconds(), 0
     while steps == 0 or (steps < MOST_TIMED_STEPS and time.monotonic() < deadline):
@@ -87,7 +90,7 @@ def run_method(card: Card, stage: str, method: str, seconds: float, report: Repo
             # One step fitted, but the cache fragments over several.
             batch_size -= 1 + batch_size // 32
             continue
-        if method == "ebbtide":
+        if contender.is_ebbtide:
             stats = contender.trainer.stats()
             for name in ("predicted_peak_bytes", "recomputed_ops", "offloaded_bytes"):
                 figures[name] = getattr(stats, name)

@@ -15,6 +15,10 @@ class Stats:
     stall_seconds: float
     plans_made: int
 
+class OptimizerState:
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]], /) -> None: ...
+    def is_stale(self) -> bool: ...
+
 class RuntimeCore:
     def __init__(
         self,
@@ -27,7 +31,7 @@ class RuntimeCore:
     def stats(self) -> Stats: ...
     def close(self) -> None: ...
     def begin_update(self, parameters: Sequence[Tensor], /) -> bool: ...
-    def end_update(self, state: Sequence[Tensor], /) -> None: ...
+    def end_update(self, state: OptimizerState, /) -> None: ...
 
 class Scope:
     def __init__(
@@ -35,7 +39,7 @@ class Scope:
         core: RuntimeCore,
         weights: Sequence[Tensor],
         inputs: Sequence[Tensor],
-        optimizer_state: Sequence[tuple[Tensor, Tensor]],
+        optimizer_states: Sequence[OptimizerState],
         is_explicit: bool,
         /,
     ) -> None: ...

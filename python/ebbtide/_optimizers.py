@@ -17,6 +17,27 @@ from ebbtide._tensors import tensors_in
 
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _watches: "weakref.WeakSet[OptimizerWatch]" = weakref.WeakSet()
+# Each with what tells whether it has changed.
+_states: weakref.WeakKeyDictionary[Optimizer, tuple[object, _native.OptimizerState]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _state_of(optimizer: Optimizer) -> _native.OptimizerState:
+    """Reads it anew only if it has changed: a process may have many large optimizers."""
+    # Some optimizers, such as L-BFGS, add to lists in their state as they go.
+    first = next(iter(optimizer.state.values()), None)
+    key = id(optimizer.state), len(optimizer.state), sum(1 for _ in tensors_in(first))
+    known = _states.get(optimizer)
+    if known is None or known[0] != key or known[1].is_stale():
+        pairs = [
+            (parameter, tensor)
+            for parameter, state in list(optimizer.state.items())
+            if isinstance(parameter, torch.Tensor)
+            for tensor in tensors_in(state)
+        ]
+        known = _states[optimizer] = key, _native.OptimizerState(pairs)
+    return known[1]
 
 
 class OptimizerWatch:
@@ -29,20 +50,14 @@ class OptimizerWatch:
         self._updating: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         _watches.add(self)
 
-    def before_forward(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Returns (parameter, state) pairs on the CPU. A GPU's allocator counts them by itself."""
+    def before_forward(self) -> list[_native.OptimizerState]:
+        """Returns the state of every optimizer. The runtime picks out that of its weights."""
         if not self._has_searched:
             # State that was loaded, or made before the wrapping, has been through no hook.
             _optimizers.update(_existing_optimizers())
             self._has_searched = True
         self._updated_since_forward.clear()
-        return [
-            (parameter, tensor)
-            for optimizer in list(_optimizers)
-            for parameter, state in list(optimizer.state.items())
-            if isinstance(parameter, torch.Tensor) and parameter.is_cpu
-            for tensor in tensors_in(state)
-        ]
+        return [_state_of(optimizer) for optimizer in list(_optimizers)]
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         # Otherwise the gradients come from training that this runtime had no part in.
@@ -56,7 +71,7 @@ class OptimizerWatch:
         if optimizer in self._updating:
             self._updating.remove(optimizer)
             self._updated_since_forward.add(optimizer)
-            self._core.end_update(list(tensors_in(optimizer.state)))
+            self._core.end_update(_state_of(optimizer))
 
 
 def _with_subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:

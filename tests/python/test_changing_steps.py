@@ -113,7 +113,7 @@ def test_the_plan_cache_forgets_old_steps(mode):
         output.sum().backward()
         return ebbtide.stats(model).predicted_peak_bytes > 0
 
-    model = ebbtide.wrap(tower(depth=2), **tight(mode, 64))
+    model = ebbtide.wrap(tower(depth=2), **tight(mode, 9))
     assert [step(0), step(0)] == [False, True]
     for index in range(1, 60):
         step(index)
