@@ -21,6 +21,7 @@ if(PROJECT_IS_TOP_LEVEL)
   endif()
 endif()
 
+include(scripts/cmake/Embed.cmake)
 include(scripts/cmake/Targets.cmake)
 
 add_subdirectory(planner)

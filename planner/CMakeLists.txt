@@ -1,11 +1,48 @@
 find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(TBB 2021 REQUIRED CONFIG)
+find_package(nlohmann_json 3.10 REQUIRED CONFIG)
+find_package(CLI11 2 REQUIRED CONFIG)
 
 ebbtide_add_layer(ebbtide_planner
-  bytes.cpp graph.cpp plan_check.cpp planner.cpp simulator.cpp
+  bytes.cpp graph.cpp plan_check.cpp planner.cpp saved_plan.cpp simulator.cpp size.cpp
   search/history.cpp search/link_calendar.cpp search/local_search.cpp search/lowering.cpp
   search/min_cut.cpp search/moves.cpp search/schedule.cpp search/timeline.cpp)
 # GCC sees uninitialised reads in Boost.Graph's edge iterator that are not there.
 set_source_files_properties(search/min_cut.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(ebbtide_planner PUBLIC Boost::headers PRIVATE TBB::tbb)
+
+file(GLOB embedded_files CONFIGURE_DEPENDS profiles/*.json report/page*)
+find_file(EBBTIDE_CHART_JS NAMES chart.umd.min.js chart.umd.js chart.min.js
+  PATHS /usr/share PATH_SUFFIXES javascript/chart.js nodejs/chart.js/dist
+  DOC "Chart.js 3 or 4 as one script, which report pages embed")
+if(EBBTIDE_CHART_JS)
+  list(APPEND embedded_files "chart.js=${EBBTIDE_CHART_JS}")
+else()
+  message(WARNING "Ebbtide: no Chart.js was found, so this build cannot write HTML reports. "
+                  "Install libjs-chart.js, or set EBBTIDE_CHART_JS.")
+endif()
+ebbtide_embed("${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp" ${embedded_files})
+
+ebbtide_add_layer(ebbtide_reports
+  files/document.cpp files/graph_reader.cpp files/graph_writer.cpp files/json_screen.cpp
+  files/plan_file.cpp files/profile_file.cpp files/text_file.cpp
+  report/charts.cpp report/html_page.cpp report/perfetto.cpp report/summary_json.cpp
+  report/summary_text.cpp report/decisions.cpp report/report.cpp report/wording.cpp
+  offline/request.cpp offline/batch_search.cpp offline/floor.cpp offline/hardware.cpp
+  offline/scaled_steps.cpp "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
+target_link_libraries(ebbtide_reports
+  PUBLIC ebbtide_planner PRIVATE nlohmann_json::nlohmann_json TBB::tbb)
+
+ebbtide_add_layer(ebbtide_command command/command.cpp command/devices.cpp command/plan.cpp)
+target_compile_definitions(ebbtide_command PRIVATE EBBTIDE_VERSION="${Ebbtide_VERSION}")
+target_link_libraries(ebbtide_command PUBLIC ebbtide_reports PRIVATE CLI11::CLI11)
+# Neither is on a hot path, and both take far longer to compile at full optimisation.
+target_compile_options(ebbtide_reports PRIVATE $<$<CONFIG:Release>:-O1>)
+target_compile_options(ebbtide_command PRIVATE $<$<CONFIG:Release>:-O1>)
+
+add_executable(ebbtide_program command/main.cpp)
+ebbtide_configure(ebbtide_program)
+target_link_libraries(ebbtide_program PRIVATE ebbtide_command)
+set_target_properties(ebbtide_program PROPERTIES
+  OUTPUT_NAME ebbtide RUNTIME_OUTPUT_DIRECTORY "${Ebbtide_BINARY_DIR}")

@@ -35,8 +35,6 @@ void validate_value(const Graph& graph, ValueId id) {
     return;
   }
   require(value.producer == value.spans.front().first, "value", id, "does not start at its op");
-  require(std::ranges::count(graph.ops[value.producer].outputs, id) == 1, "value", id,
-          "is not an output of its producer");
 }
 
 void validate_op(const Graph& graph, OpId id) {
@@ -54,16 +52,16 @@ void validate_op(const Graph& graph, OpId id) {
   for (const ValueId input : op.inputs) {
     require(exists(input), "op", id, "reads a value that does not exist");
     const Value& value = graph.values[input];
-    const auto covers = [&](Span span) { return span.first <= id && id <= span.last; };
-    require(value.producer != id && std::ranges::any_of(value.spans, covers), "op", id,
+    const auto span = std::ranges::lower_bound(value.spans, id, {}, &Span::last);
+    require(value.producer != id && span != value.spans.end() && span->first <= id, "op", id,
             "reads a value outside that value's spans");
     overwritten += value.overwritten_by == id ? 1 : 0;
   }
   if (!replayable) return;
   require(overwritten <= 1, "op", id, "is replayable but overwrites several inputs");
-  for (const ValueId input : op.inputs) {
-    require(std::ranges::count(op.inputs, input) == 1, "op", id, "lists an input twice");
-  }
+  ValueIds inputs = op.inputs;
+  std::ranges::sort(inputs);
+  require(std::ranges::adjacent_find(inputs) == inputs.end(), "op", id, "lists an input twice");
 }
 
 }  // namespace
@@ -77,6 +75,14 @@ double Graph::seconds() const {
 void validate(const Graph& graph) {
   for (ValueId id = 0; id < graph.value_count(); ++id) validate_value(graph, id);
   for (OpId id = 0; id < graph.op_count(); ++id) validate_op(graph, id);
+  std::vector<std::int32_t> listings(graph.values.size());
+  for (const Op& op : graph.ops) {
+    for (const ValueId output : op.outputs) ++listings[output];
+  }
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    require(listings[id] == (graph.values[id].producer == kNone ? 0 : 1), "value", id,
+            "is not an output of its producer");
+  }
 }
 
 }  // namespace ebbtide::planner

@@ -78,6 +78,7 @@ class Walk {
   void measure(std::int64_t passing_bytes) {
     const std::int64_t bytes = graph_.ops[now_].background_bytes + device_bytes_ + passing_bytes;
     verdict_.peak_bytes = std::max(verdict_.peak_bytes, bytes);
+    verdict_.level_bytes[now_] = std::max(verdict_.level_bytes[now_], bytes);
     require(bytes <= limits_.device_bytes, "is over the device budget", now_);
   }
 
@@ -191,7 +192,7 @@ class Walk {
 }  // namespace
 
 Verdict check_plan(const Problem& problem, const Plan& plan) {
-  Verdict verdict;
+  Verdict verdict{.level_bytes = std::vector<std::int64_t>(problem.graph.ops.size())};
   try {
     Walk(problem, verdict).run(plan);
   } catch (const std::logic_error& fault) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "planner/plan.h"
 
@@ -13,6 +14,8 @@ struct Verdict {
   std::string fault;
   std::int64_t peak_bytes = 0;
   std::int64_t host_peak_bytes = 0;
+  /// The most memory in use during each op and the actions before it.
+  std::vector<std::int64_t> level_bytes;
 };
 
 /// The graph must be valid; the plan may be anything.

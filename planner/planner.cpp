@@ -1,9 +1,6 @@
 #include "planner/planner.h"
 
-#include <oneapi/tbb/parallel_for.h>
-
 #include <algorithm>
-#include <future>
 #include <stdexcept>
 #include <vector>
 
@@ -11,6 +8,7 @@
 #include "planner/search/local_search.h"
 #include "planner/search/lowering.h"
 #include "planner/search/min_cut.h"
+#include "planner/side_by_side.h"
 #include "planner/simulator.h"
 
 namespace ebbtide::planner {
@@ -22,29 +20,10 @@ constexpr std::int64_t kMostTrials = 200'000;
 constexpr OpId kOpsOverAllStarts = 1024;
 constexpr OpId kMostStarts = 16;
 
-template <typename Work>
-void side_by_side(std::size_t count, const Work& work) {
-#ifdef __SANITIZE_THREAD__
-  // TSan cannot see the ordering inside a stock oneTBB. This way it still checks the work itself.
-  std::vector<std::future<void>> running;
-  for (std::size_t index = 0; index < count; ++index) {
-    running.push_back(std::async(std::launch::async, work, index));
-  }
-  for (std::future<void>& each : running) each.get();
-#else
-  tbb::parallel_for(std::size_t{0}, count, work);
-#endif
-}
-
 Plan checked_plan(const Problem& problem, const std::vector<History>& histories) {
   Plan plan = lower(problem, histories);
-  const Verdict verdict = check_plan(problem, plan);
-  if (!verdict.fault.empty()) throw std::logic_error("make_plan: invalid plan, " + verdict.fault);
-  plan.peak_bytes = verdict.peak_bytes;
-  plan.host_peak_bytes = verdict.host_peak_bytes;
-  const Timing timing = simulate(problem, plan);
-  plan.step_seconds = timing.step_seconds;
-  plan.extra_seconds = timing.extra_seconds;
+  const std::string fault = assess(problem, plan);
+  if (!fault.empty()) throw std::logic_error("make_plan: invalid plan, " + fault);
   return plan;
 }
 
@@ -69,6 +48,17 @@ std::optional<Plan> search(const Problem& problem, Effort effort, std::size_t st
 }
 
 }  // namespace
+
+std::string assess(const Problem& problem, Plan& plan) {
+  const Verdict verdict = check_plan(problem, plan);
+  if (!verdict.fault.empty()) return verdict.fault;
+  plan.peak_bytes = verdict.peak_bytes;
+  plan.host_peak_bytes = verdict.host_peak_bytes;
+  const Timing timing = simulate(problem, plan);
+  plan.step_seconds = timing.step_seconds;
+  plan.extra_seconds = timing.extra_seconds;
+  return "";
+}
 
 std::int64_t plain_peak_bytes(const Problem& problem) {
   if (problem.graph.ops.empty()) return 0;

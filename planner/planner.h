@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 
 #include "planner/plan.h"
 
@@ -14,6 +15,14 @@ enum class Effort : std::uint8_t {
   /// Several starts side by side, each refined by annealing.
   kFull,
 };
+
+/// What a plan should leave free for what a graph cannot show, such as a few more bytes in use.
+constexpr std::int64_t margin_bytes(std::int64_t budget_bytes) {
+  return budget_bytes / 512;
+}
+
+/// Checks the plan, and fills in its peaks and times. Returns the fault, if it has one.
+std::string assess(const Problem& problem, Plan& plan);
 
 /// The peak when everything that backward needs is kept. The graph must be valid.
 std::int64_t plain_peak_bytes(const Problem& problem);

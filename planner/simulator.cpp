@@ -5,7 +5,7 @@
 
 namespace ebbtide::planner {
 
-Timing simulate(const Problem& problem, const Plan& plan) {
+Timing simulate(const Problem& problem, const Plan& plan, std::vector<Event>* events) {
   const Graph& graph = problem.graph;
   std::vector<std::vector<ValueId>> asked_for(graph.ops.size());
   for (ValueId id = 0; id < graph.value_count(); ++id) {
@@ -17,14 +17,19 @@ Timing simulate(const Problem& problem, const Plan& plan) {
   double out_lane_free_at = 0;
   double in_lane_free_at = 0;
   std::vector<double> copy_done_at(graph.values.size(), 0);
-  const auto await = [&](ValueId id) {
-    timing.stall_seconds += std::max(0.0, copy_done_at[id] - clock);
-    clock = std::max(clock, copy_done_at[id]);
+  const auto occupy = [&](double& lane, Event::Kind kind, std::int32_t target, double seconds) {
+    if (events != nullptr) events->push_back({kind, target, lane, seconds});
+    lane += seconds;
   };
-  const auto start_copy = [&](ValueId id, double& lane_free_at) {
+  const auto await = [&](ValueId id) {
+    if (copy_done_at[id] <= clock) return;
+    timing.stall_seconds += copy_done_at[id] - clock;
+    occupy(clock, Event::Kind::kStall, id, copy_done_at[id] - clock);
+  };
+  const auto start_copy = [&](Event::Kind kind, ValueId id, double& lane_free_at) {
     clock += problem.device.action_seconds;
-    lane_free_at =
-        std::max(lane_free_at, clock) + problem.device.copy_seconds(graph.values[id].bytes);
+    lane_free_at = std::max(lane_free_at, clock);
+    occupy(lane_free_at, kind, id, problem.device.copy_seconds(graph.values[id].bytes));
     copy_done_at[id] = lane_free_at;
   };
 
@@ -37,14 +42,15 @@ Timing simulate(const Problem& problem, const Plan& plan) {
           const Op& op = graph.ops[action->target];
           std::ranges::for_each(op.inputs, await);
           timing.replay_seconds += op.seconds + problem.device.action_seconds;
-          clock += op.seconds + problem.device.action_seconds;
+          occupy(clock, Event::Kind::kReplay, action->target,
+                 op.seconds + problem.device.action_seconds);
           break;
         }
         case ActionKind::kCopyOut:
-          start_copy(action->target, out_lane_free_at);
+          start_copy(Event::Kind::kCopyOut, action->target, out_lane_free_at);
           break;
         case ActionKind::kFetch:
-          start_copy(action->target,
+          start_copy(Event::Kind::kFetch, action->target,
                      problem.device.is_link_duplex ? in_lane_free_at : out_lane_free_at);
           break;
         case ActionKind::kFree:
@@ -53,7 +59,7 @@ Timing simulate(const Problem& problem, const Plan& plan) {
       }
     }
     std::ranges::for_each(asked_for[now], await);
-    clock += graph.ops[now].seconds;
+    occupy(clock, Event::Kind::kOp, now, graph.ops[now].seconds);
   }
   timing.extra_seconds = clock - graph.seconds();
   return timing;

@@ -1,6 +1,9 @@
 // Times a plan on one compute stream and two first-in, first-out copy lanes.
 #pragma once
 
+#include <cstdint>
+#include <vector>
+
 #include "planner/plan.h"
 
 namespace ebbtide::planner {
@@ -14,7 +17,17 @@ struct Timing {
   double stall_seconds = 0;
 };
 
-/// The plan must pass check_plan.
-Timing simulate(const Problem& problem, const Plan& plan);
+struct Event {
+  enum class Kind : std::uint8_t { kOp, kReplay, kStall, kCopyOut, kFetch };
+
+  Kind kind;
+  /// An op for the first two kinds, and otherwise a value.
+  std::int32_t target;
+  double start_seconds;
+  double seconds;
+};
+
+/// The plan must pass check_plan. `events`, if given, gets those of each kind in order of time.
+Timing simulate(const Problem& problem, const Plan& plan, std::vector<Event>* events = nullptr);
 
 }  // namespace ebbtide::planner

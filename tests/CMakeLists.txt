@@ -6,6 +6,8 @@ function(ebbtide_add_test target)
   cmake_parse_arguments(PARSE_ARGV 1 test "" "" "SOURCES;LIBRARIES")
   add_executable(${target} ${test_SOURCES})
   ebbtide_configure(${target})
+  # Tests take longer to compile than to run.
+  target_compile_options(${target} PRIVATE -O0)
   target_link_libraries(${target} PRIVATE ${test_LIBRARIES} GTest::gmock_main)
   gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 600)
 endfunction()
@@ -13,6 +15,13 @@ endfunction()
 ebbtide_add_test(planner_tests
   SOURCES cpp/bytes_test.cpp cpp/plan_check_test.cpp cpp/planner_test.cpp
   LIBRARIES ebbtide_planner TBB::tbb)
+
+# Their only threads are the planner's own, so TSan has nothing more to find in them.
+if(NOT EBBTIDE_SANITIZE STREQUAL "thread")
+  ebbtide_add_test(report_tests SOURCES cpp/files_test.cpp cpp/offline_test.cpp LIBRARIES ebbtide_reports)
+  target_compile_definitions(report_tests PRIVATE
+    EBBTIDE_FORMATS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/formats")
+endif()
 
 ebbtide_add_test(runtime_tests
   SOURCES cpp/coasting_test.cpp cpp/cpu_transfer_test.cpp cpp/engine_test.cpp cpp/host_test.cpp
@@ -28,4 +37,6 @@ endif()
 
 if(TARGET ebbtide_torch)
   ebbtide_add_test(libtorch_tests SOURCES cpp/libtorch_test.cpp LIBRARIES Ebbtide::torch)
+  add_dependencies(libtorch_tests ebbtide_program)
+  target_compile_definitions(libtorch_tests PRIVATE EBBTIDE_PROGRAM="$<TARGET_FILE:ebbtide_program>")
 endif()

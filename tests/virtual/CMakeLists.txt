@@ -10,6 +10,7 @@ if(TARGET ebbtide_torch)
     controls.cpp nvtx_double.cpp torch_allocator.cpp torch_generator.cpp torch_kernels.cpp
     torch_streams.cpp)
   ebbtide_configure(virtual_device)
+  ebbtide_optimize_as_one(virtual_device)
   target_link_libraries(virtual_device PRIVATE virtual_machine ebbtide_torch)
   # Its copy of cuda/ must bind to the double, not to the copy in libebbtide.so.
   target_link_options(virtual_device PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)

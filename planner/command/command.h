@@ -1,0 +1,22 @@
+#pragma once
+
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+namespace ebbtide::planner {
+
+/// As docs/reports.md gives them.
+enum ExitCode : int {
+  kFits = 0,
+  kDoesNotFit = 1,
+  kBadInput = 2,
+  kFailed = 3
+};  // NOLINT(performance-enum-size)
+
+/// `ebbtide plan` and `ebbtide devices`, for the native program and for Python's. `arguments` are
+/// those after the program's name. Never throws.
+ExitCode run_command(const std::vector<std::string>& arguments, std::ostream& out,
+                     std::ostream& err);
+
+}  // namespace ebbtide::planner

@@ -1,0 +1,110 @@
+#include "planner/offline/batch_search.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "planner/offline/floor.h"
+#include "planner/planner.h"
+#include "planner/side_by_side.h"
+
+namespace ebbtide::planner {
+namespace {
+
+class BatchSearch {
+ public:
+  BatchSearch(const ScaledSteps::Trace& trace, const Request& request, const Progress& progress)
+      : request_(request), progress_(progress), steps_([&](std::int64_t batch_size) {
+          progress("tracing a batch of " + std::to_string(batch_size));
+          return trace(batch_size);
+        }) {}
+
+  Fit run() {
+    fit_.limits = problem_at(ScaledSteps::kFirstBatch).limits;
+    do {
+      fit_.plain = largest_within_budget([&](std::int64_t size) {
+        return plain_peak_bytes(plain_problem_for(steps_.at(size), request_));
+      });
+      fit_.floor = largest_within_budget([&](std::int64_t size) {
+        return std::ranges::max(floor_levels(problem_at(size).graph));
+      });
+    } while (!steps_.confirm(fit_.floor));
+    fit_.planned = fit_.is_extrapolated ? fit_.plain : largest_planned();
+    return fit_;
+  }
+
+ private:
+  Problem problem_at(std::int64_t batch_size) {
+    return problem_for(steps_.at(batch_size), request_);
+  }
+
+  /// Peaks are about linear in the batch, so secants get there in a few probes.
+  std::int64_t largest_within_budget(const std::function<std::int64_t(std::int64_t)>& peak_bytes) {
+    constexpr std::int64_t kMostGrowth = 32;
+    const std::int64_t most = steps_.largest_traceable_batch();
+    std::int64_t fitting = 0;
+    std::int64_t failing = most + 1;
+    // Each is a batch size, and how far its peak is over the budget.
+    std::pair<double, double> older;
+    std::pair<double, double> newer;
+    const auto probe = [&](std::int64_t batch_size) {
+      const std::int64_t over_bytes = peak_bytes(batch_size) - fit_.limits.device_bytes;
+      (over_bytes <= 0 ? fitting : failing) = batch_size;
+      older = std::exchange(newer, {batch_size, over_bytes});
+    };
+    const auto secant = [&] {
+      const double slope = (newer.second - older.second) / (newer.first - older.first);
+      return std::llround(std::floor(
+          std::clamp(slope > 0 ? newer.first - newer.second / slope : 0x1p40, 0.0, 0x1p40)));
+    };
+    probe(ScaledSteps::kFirstBatch);
+    if (fitting > 0) probe(ScaledSteps::kSecondBatch);
+    for (int round = 1; failing - fitting > 1; ++round) {
+      const bool bisects = failing <= most && round % 4 == 0;
+      probe(std::clamp<std::int64_t>(bisects ? (fitting + failing) / 2 : secant(), fitting + 1,
+                                     std::min(failing - 1, kMostGrowth * (fitting + 1))));
+    }
+    if (fitting < most) return fitting;
+    fit_.is_extrapolated = true;
+    return std::max<std::int64_t>(secant(), most);
+  }
+
+  /// Two probes side by side. The first pair is near the floor, where the answer mostly is.
+  std::int64_t largest_planned() {
+    std::int64_t fitting = fit_.plain;
+    std::int64_t failing = fit_.floor + 1;
+    for (bool is_first = true; failing - fitting > 1 + fitting / 100; is_first = false) {
+      const std::int64_t range = failing - fitting;
+      const std::array sizes =
+          is_first ? std::array{failing - 1 - range / 8, failing - 1}
+                   : std::array{fitting + (range + 2) / 3, failing - (range + 2) / 3};
+      progress_("planning batches of " + std::to_string(sizes[0]) + " and " +
+                std::to_string(sizes[1]) + "; " + std::to_string(fitting) + " fits");
+      std::array problems{problem_at(sizes[0]), problem_at(sizes[1])};
+      std::array<bool, 2> fits{};
+      side_by_side(sizes[0] == sizes[1] ? 1 : 2, [&](std::size_t index) {
+        Problem& problem = problems.at(index);
+        problem.limits.device_bytes -= margin_bytes(problem.limits.device_bytes);
+        fits.at(index) = make_plan(problem, Effort::kQuick).has_value();
+      });
+      if (fits[1] || fits[0]) fitting = sizes.at(fits[1] ? 1 : 0);
+      if (!fits[1] && fitting < sizes[1]) failing = sizes.at(fits[0] ? 1 : 0);
+    }
+    return fitting;
+  }
+
+  const Request& request_;
+  const Progress& progress_;
+  ScaledSteps steps_;
+  Fit fit_;
+};
+
+}  // namespace
+
+Fit find_largest_batches(const ScaledSteps::Trace& trace, const Request& request,
+                         const Progress& progress) {
+  return BatchSearch(trace, request, progress).run();
+}
+
+}  // namespace ebbtide::planner

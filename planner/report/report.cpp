@@ -1,0 +1,82 @@
+#include "planner/report/report.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "planner/offline/floor.h"
+#include "planner/plan_check.h"
+#include "planner/planner.h"
+
+namespace ebbtide::planner {
+namespace {
+
+Plan plain_plan(Problem problem) {
+  problem.limits = {std::numeric_limits<std::int64_t>::max() / 4, 0, problem.limits.recompute};
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): everything fits.
+  return make_plan(problem, Effort::kQuick).value();
+}
+
+std::vector<std::int64_t> gradient_levels(const Graph& graph, const std::vector<ValueNote>& notes) {
+  Graph gradients{.ops = std::vector<Op>(graph.ops.size())};
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    if (notes[id].is_gradient) gradients.values.push_back(graph.values[id]);
+  }
+  return floor_levels(gradients);
+}
+
+std::optional<Plan> plan_with_margin(Problem problem) {
+  const std::int64_t budget_bytes = problem.limits.device_bytes;
+  if (plain_peak_bytes(problem) > budget_bytes) {
+    problem.limits.device_bytes -= margin_bytes(budget_bytes);
+    if (std::optional<Plan> plan = make_plan(problem)) return plan;
+    problem.limits.device_bytes = budget_bytes;
+  }
+  return make_plan(problem);
+}
+
+}  // namespace
+
+Report::Report(std::shared_ptr<const Step> given, const Request& request)
+    : step(std::move(given)),
+      problem(problem_for(*step, request)),
+      plain_problem(plain_problem_for(*step, request)),
+      plain(plain_plan(plain_problem)),
+      gradient_bytes_(gradient_levels(problem.graph, step->value_notes)) {
+  const Hardware hardware = hardware_for(*step, request).value_or(Hardware{.kind = step->kind});
+  device_name = hardware.name;
+  device_kind = hardware.kind;
+  const std::vector<std::int64_t> lowest = floor_levels(problem.graph);
+  floor_op = static_cast<OpId>(std::ranges::max_element(lowest) - lowest.begin());
+  floor_bytes = lowest[floor_op];
+  if (const std::optional<Run>& run = step->run; run && request.is_empty()) {
+    if (run->measured) measured = &*run->measured;
+    plan = run->plan;
+    if (plan && !assess(problem, *plan).empty()) plan.reset();
+  }
+  if (!plan && floor_bytes <= problem.limits.device_bytes) plan = plan_with_margin(problem);
+}
+
+std::vector<std::int64_t> Report::levels(bool is_planned) const {
+  if (is_planned && plan) return check_plan(problem, *plan).level_bytes;
+  return check_plan({plain_problem.graph, {}, {plain.peak_bytes}}, plain).level_bytes;
+}
+
+Parts Report::parts_at(OpId op, std::int64_t level_bytes, bool is_planned) const {
+  // A real step's first ops may come before some of its weights and state were counted.
+  const auto take = [&](std::int64_t bytes) {
+    bytes = std::clamp<std::int64_t>(level_bytes, 0, bytes);
+    level_bytes -= bytes;
+    return bytes;
+  };
+  Parts parts;
+  parts.weight_bytes = take(step->weight_bytes);
+  parts.gradient_bytes = take(gradient_bytes_[op]);
+  parts.workspace_bytes =
+      take((is_planned ? problem : plain_problem).graph.ops[op].workspace_bytes);
+  parts.optimizer_bytes = take(step->optimizer_bytes);
+  parts.activation_bytes = std::max<std::int64_t>(level_bytes, 0);
+  return parts;
+}
+
+}  // namespace ebbtide::planner

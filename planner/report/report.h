@@ -1,0 +1,56 @@
+// What is known about one step on one device. The other files here put it into words and pictures.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/offline/request.h"
+
+namespace ebbtide::planner {
+
+/// The memory in use at one op, by kind.
+struct Parts {
+  std::int64_t weight_bytes = 0;
+  std::int64_t gradient_bytes = 0;
+  std::int64_t optimizer_bytes = 0;
+  /// With the inputs, and the gradients of activations.
+  std::int64_t activation_bytes = 0;
+  std::int64_t workspace_bytes = 0;
+};
+
+struct Report {
+  /// Plans the step, unless it is a real one that is asked about as it ran.
+  Report(std::shared_ptr<const Step> given, const Request& request);
+
+  [[nodiscard]] bool fits() const { return plan.has_value(); }
+  [[nodiscard]] bool fits_plainly() const {
+    return plain.peak_bytes <= problem.limits.device_bytes;
+  }
+  /// The most memory in use during each op. `is_planned` needs a plan.
+  [[nodiscard]] std::vector<std::int64_t> levels(bool is_planned) const;
+  /// Splits a level of memory at an op.
+  [[nodiscard]] Parts parts_at(OpId op, std::int64_t level_bytes, bool is_planned = true) const;
+
+  std::shared_ptr<const Step> step;
+  Problem problem;
+  Problem plain_problem;
+  /// Of the profile that the times come from; empty if they are the step's own.
+  std::string device_name;
+  DeviceKind device_kind = DeviceKind::kCuda;
+  /// It keeps everything.
+  Plan plain;
+  std::optional<Plan> plan;
+  /// Null unless the step really ran on this device, under these limits.
+  const Measurements* measured = nullptr;
+  /// The fullest op with every saved value away, and the memory in use there.
+  OpId floor_op = 0;
+  std::int64_t floor_bytes = 0;
+
+ private:
+  std::vector<std::int64_t> gradient_bytes_;
+};
+
+}  // namespace ebbtide::planner

@@ -1,0 +1,119 @@
+#include "planner/report/wording.h"
+
+#include <ebbtide/bytes.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdio>
+
+namespace ebbtide::planner {
+namespace {
+
+bool mentions(const std::string& text, const char* part) {
+  return text.find(part) != std::string::npos;
+}
+
+std::string slowdown_of(const Plan& plan, const Graph& graph) {
+  const double percent = graph.seconds() > 0 ? 100 * plan.extra_seconds / graph.seconds() : 0;
+  return percent < 1 ? "under 1%" : "about " + std::to_string(std::llround(percent)) + "%";
+}
+
+void advise_on_floor_op(const Report& report, std::vector<std::string>& advice) {
+  const std::string& name = report.problem.graph.ops[report.floor_op].name;
+  advice.emplace_back("a smaller batch or smaller inputs; accumulate gradients to make up for it");
+  if (mentions(name, "log_softmax") || mentions(name, "nll_loss")) {
+    advice.emplace_back("computing the logits and the loss in chunks");
+  } else if (mentions(name, "softmax")) {
+    advice.emplace_back("scaled_dot_product_attention, if this softmax is part of attention");
+  }
+  const auto is_half = [](const OpNote& note) { return note.work.is_half; };
+  if (std::ranges::none_of(report.step->op_notes, is_half)) {
+    advice.emplace_back("autocast, which halves most activations but changes the results");
+  }
+}
+
+}  // namespace
+
+std::string format_seconds(double seconds) {
+  std::array<char, 32> text{};
+  if (seconds < 1) {
+    std::snprintf(text.data(), text.size(), "%.1f ms", 1e3 * seconds);
+  } else {
+    std::snprintf(text.data(), text.size(), "%.2f s", seconds);
+  }
+  return text.data();
+}
+
+std::string verdict_of(const Report& report) {
+  const std::string budget = format_bytes(report.problem.limits.device_bytes);
+  const std::string plain = format_bytes(report.plain.peak_bytes);
+  if (report.fits_plainly()) {
+    return "Fits as it is: a predicted peak of " + plain + " in a budget of " + budget + ".";
+  }
+  if (report.plan) {
+    return "Fits with Ebbtide: a predicted " + plain + " comes down to the budget of " + budget +
+           ", for " + slowdown_of(*report.plan, report.problem.graph) + " more time.";
+  }
+  const std::string floor = format_bytes(report.floor_bytes);
+  if (report.floor_bytes > report.problem.limits.device_bytes) {
+    return "Does not fit: it is predicted to need at least " + floor + ", and the budget is " +
+           budget + ".";
+  }
+  return "Does not fit: no plan was found for the budget of " + budget +
+         ", though the predicted floor is " + floor + ".";
+}
+
+std::string basis_of(const Report& report) {
+  const Step& step = *report.step;
+  const std::string where = step.kind == DeviceKind::kCuda ? "a GPU" : "the CPU";
+  std::string text = (step.run ? "A real step on " : "A graph for ") + where + ", of " +
+                     std::to_string(step.graph.op_count()) + " ops. ";
+  if (report.device_name.empty()) {
+    return text + (step.run ? "Op times were measured there." : "Op times are the graph's own.");
+  }
+  text += "Op times are estimated from the profile " + report.device_name + ".";
+  if (step.kind != report.device_kind) {
+    text += " That is another kind of device, whose dropout, attention and workspace differ.";
+  }
+  return text;
+}
+
+std::string floor_cause_of(const Report& report) {
+  const OpNote& note = report.step->op_notes[report.floor_op];
+  const Parts parts = report.parts_at(report.floor_op, report.floor_bytes);
+  return "With every saved tensor away, the step still takes " + format_bytes(report.floor_bytes) +
+         " at " + report.problem.graph.ops[report.floor_op].name +
+         (note.module.empty() ? "" : " (" + note.module + ")") +
+         (note.is_backward ? " in backward" : "") + ": " + format_bytes(parts.activation_bytes) +
+         " of tensors in use, " + format_bytes(parts.workspace_bytes) + " of workspace, " +
+         format_bytes(parts.weight_bytes) + " of weights, " + format_bytes(parts.gradient_bytes) +
+         " of gradients and " + format_bytes(parts.optimizer_bytes) + " of optimizer state.";
+}
+
+std::vector<std::string> advice_for(const Report& report) {
+  std::vector<std::string> advice;
+  const Limits& limits = report.problem.limits;
+  if (!report.fits() && report.floor_bytes <= limits.device_bytes) {
+    advice.emplace_back(limits.host_bytes == 0 ? "a host budget, to turn offload on"
+                                               : "a larger host budget");
+    if (!limits.recompute) advice.emplace_back("turning recomputation on");
+  }
+  const Parts parts = report.parts_at(report.floor_op, report.floor_bytes);
+  const std::int64_t model_bytes =
+      parts.weight_bytes + parts.gradient_bytes + parts.optimizer_bytes;
+  if (report.problem.graph.ops[report.floor_op].name == kUpdateName) {
+    advice.emplace_back("fused=True or foreach=False, for fewer temporaries in the optimizer");
+  } else if (model_bytes <= limits.device_bytes) {
+    advise_on_floor_op(report, advice);
+  }
+  if (2 * model_bytes > std::min(report.floor_bytes, limits.device_bytes)) {
+    advice.emplace_back("adapters (LoRA) or frozen layers, so that fewer weights have gradients");
+    if (parts.optimizer_bytes > 0) {
+      advice.emplace_back("a smaller optimizer: SGD, Adafactor, 8-bit Adam");
+    }
+  }
+  return advice;
+}
+
+}  // namespace ebbtide::planner
