@@ -38,7 +38,8 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
           },
           options_.shed_elsewhere),
       follower_(residency_, policy_, recorder_),
-      navigator_(follower_, PlanSource(device, residency_, options_.limits, options_.warn)),
+      navigator_(follower_, PlanSource(device, residency_, options_.limits, options_.saved_plan,
+                                       options_.warn)),
       // What can be offloaded is never in the way.
       coasting_(std::max(options_.limits.device_bytes / kCoastingAllowancesPerBudget,
                          residency_.transfer() == nullptr ? 0 : options_.limits.host_bytes / 2)) {}
@@ -55,6 +56,7 @@ void Engine::begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes
   keeper_.begin_step(++tick_, unknown_bytes);
   recorder_.begin(device_.used_bytes());
   navigator_.begin_step(device_.used_bytes() + forgotten_bytes);
+  meter_.begin_step(navigator_.planning_seconds());
   late_bytes_ = 0;
   is_learning_ = has_unverified_reads_ = has_evicted_ = false;
 }
@@ -85,6 +87,7 @@ void Engine::end_step(bool is_complete, const ReadTimes& read_times) {
   navigator_.end_step(recorder_.finish(weight_bytes),
                       {is_complete && !coasting_.has_begun(), has_evicted, counts.peak_bytes},
                       read_times);
+  if (is_complete && !coasting_.has_begun()) meter_.end_step(counts);
   if (has_evicted) coasting_.give_up();
   coasting_.end_step(is_complete, counts);
   if (is_complete) known_late_bytes_ = late_bytes_;
@@ -353,11 +356,13 @@ void Engine::end_op(const OpCall& call, OpResult result) {
     follower_.welcome(*value);
   }
   if (call.is_replayable && result.kernel) add_recipe(call, result, rise_bytes);
-  finish_op(result.seconds, rise_bytes + rewritten_bytes);
+  result.detail.is_backward = call.is_backward;
+  finish_op(result.seconds, rise_bytes + rewritten_bytes, result.detail);
 }
 
-void Engine::finish_op(double seconds, std::int64_t rise_bytes) {
-  recorder_.end_op(seconds, rise_bytes, std::exchange(is_op_distrusted_, false));
+void Engine::finish_op(double seconds, std::int64_t rise_bytes, const OpDetail& detail) {
+  recorder_.end_op(seconds, rise_bytes, std::exchange(is_op_distrusted_, false), detail);
+  meter_.end_op(op_count() - 1, recorder_.last_level_bytes(), navigator_.planning_seconds());
   navigator_.note_outputs(op_count() - 1, recorder_.last_signature());
   navigator_.choose_plan(op_count());
   keeper_.set_is_planned(follower_.is_following());
@@ -433,7 +438,7 @@ Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
   if (is_learning_ && value.recipe != nullptr) guard_.fingerprint(value);
   if (is_in_step()) {
     recorder_.begin_op(kUnpackName, hash, background_bytes());
-    finish_op(0, 0);
+    finish_op(0, 0, {.is_backward = true});
   }
   return value;
 }

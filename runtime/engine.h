@@ -11,6 +11,7 @@
 #include "runtime/budget_keeper.h"
 #include "runtime/coasting.h"
 #include "runtime/navigator.h"
+#include "runtime/step_meter.h"
 
 namespace ebbtide::runtime {
 
@@ -19,6 +20,8 @@ struct EngineOptions {
   /// Engine::before_allocation is called for every allocation. If not, room is made ahead of each
   /// op from OpCall::likely_bytes.
   bool sees_allocations = true;
+  /// Followed in place of a new plan, for a step that it proves to suit.
+  std::shared_ptr<const planner::SavedPlan> saved_plan;
   Warn warn = [](const std::string&) {};
   /// Asked when the budget cannot be kept: going over it does less harm than stopping now would.
   std::function<bool()> may_exceed = [] { return false; };
@@ -61,6 +64,7 @@ struct OpResult {
   double seconds = 0;
   /// The most that it added to memory, where the engine does not see allocations.
   std::optional<std::int64_t> rise_bytes;
+  OpDetail detail;
 };
 
 /// The runtime's front door: told what the program does, it keeps the program inside the budget.
@@ -120,6 +124,7 @@ class Engine {
   [[nodiscard]] Residency& residency() { return residency_; }
   [[nodiscard]] BudgetKeeper& keeper() { return keeper_; }
   [[nodiscard]] const PlanCache& plan_cache() const { return navigator_.cache(); }
+  [[nodiscard]] const StepMeter& meter() const { return meter_; }
 
  private:
   void look(bool at_all);
@@ -136,7 +141,7 @@ class Engine {
   Value& overwrite(Value& value);
   void add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_bytes);
   void note_eviction();
-  void finish_op(double seconds, std::int64_t rise_bytes);
+  void finish_op(double seconds, std::int64_t rise_bytes, const OpDetail& detail);
   [[nodiscard]] std::int64_t background_bytes();
 
   Device& device_;
@@ -149,6 +154,7 @@ class Engine {
   Follower follower_;
   Navigator navigator_;
   Coasting coasting_;
+  StepMeter meter_;
 
   std::int64_t tick_ = 0;
   std::int64_t save_count_ = 0;

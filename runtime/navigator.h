@@ -36,6 +36,7 @@ class Navigator {
   [[nodiscard]] std::int64_t opening_bytes() const { return opening_bytes_; }
   [[nodiscard]] const PlanCache& cache() const { return cache_; }
   [[nodiscard]] std::int64_t plans_made() const { return source_.plans_made(); }
+  [[nodiscard]] double planning_seconds() const { return source_.planning_seconds(); }
   /// Null if the step follows none.
   [[nodiscard]] const planner::Plan* plan() const;
   /// The step has no plan, or one that waits to be tuned to its times.

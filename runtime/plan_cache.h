@@ -59,6 +59,10 @@ class PlanCache {
   KnownStep& add(Recording recording, const KnownStep* replaced);
   void mark_used(const KnownStep& step);
 
+  /// The one that the last complete step was, or followed. Null if there is none.
+  [[nodiscard]] const KnownStep* newest() const {
+    return steps_.empty() ? nullptr : &steps_.front();
+  }
   [[nodiscard]] std::size_t size() const { return steps_.size(); }
 
  private:

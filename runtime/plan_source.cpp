@@ -4,16 +4,15 @@
 #include <map>
 #include <stdexcept>
 #include <string_view>
+#include <utility>
 
 #include "planner/simulator.h"
 #include "runtime/scope_exit.h"
+#include "runtime/stopwatch.h"
 
 namespace ebbtide::runtime {
 namespace {
 
-// A plan leaves this share of the budget for what a recording cannot show, such as a few more
-// bytes in use next time. Each failure adds as much again.
-constexpr std::int64_t kMarginsPerBudget = 512;
 // With this share of the budget to spare, a new plan would be noticeably faster.
 constexpr std::int64_t kSparesPerBudget = 16;
 // Refining the plan of a shorter step takes longer than it saves in thousands of steps.
@@ -80,14 +79,35 @@ void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effo
   step.recording.opening_bytes = opening_bytes;
   step.planned_opening_bytes = opening_bytes;
   step.planned_aim_bytes = aim_bytes();
-  const bool is_short = step.recording.graph.seconds() < kShortestRefinedStepSeconds;
-  search(step, is_short ? planner::Effort::kQuick : effort);
   step.steps_before_timing.reset();
   step.warm_times = {};
+  if (saved_ && step.failures == 0 && adopt_saved_plan(step)) return;
+  const bool is_short = step.recording.graph.seconds() < kShortestRefinedStepSeconds;
+  search(step, is_short ? planner::Effort::kQuick : effort);
   if (!step.plan) return;
   ++plans_made_;
   if (step.is_ample || is_short) return;
   step.steps_before_timing = effort == planner::Effort::kQuick ? kStepsBeforeTuningQuickPlan : 0;
+}
+
+bool PlanSource::adopt_saved_plan(KnownStep& step) {
+  const bool is_first_try = !std::exchange(has_tried_saved_plan_, true);
+  HostPool* pool = residency_.host_pool();
+  planner::Problem problem{step.recording.graph, profile(step), limits_};
+  problem.limits.host_bytes = pool == nullptr ? 0 : pool->budget_bytes();
+  try {
+    planner::validate(problem.graph);
+    step.plan = planner::adopt(*saved_, problem);
+  } catch (const std::invalid_argument& reason) {
+    if (is_first_try) {
+      warn_(std::string("the saved plan does not match this step, so a new one is made: ") +
+            reason.what());
+    }
+    return false;
+  }
+  step.is_ample = false;
+  if (pool != nullptr) pool->reserve(step.plan->host_peak_bytes);
+  return true;
 }
 
 void PlanSource::tune(KnownStep& step) {
@@ -115,7 +135,11 @@ void PlanSource::tune(KnownStep& step) {
 
 void PlanSource::search(KnownStep& step, planner::Effort effort) {
   planner::Problem problem{std::move(step.recording.graph), profile(step), limits_};
-  const ScopeExit give_back([&] { step.recording.graph = std::move(problem.graph); });
+  const Stopwatch planning;
+  const ScopeExit give_back([&] {
+    step.recording.graph = std::move(problem.graph);
+    planning_seconds_ += planning.seconds();
+  });
   step.plan.reset();
   HostPool* pool = residency_.host_pool();
   problem.limits.host_bytes = pool == nullptr ? 0 : pool->budget_bytes();
@@ -125,7 +149,7 @@ void PlanSource::search(KnownStep& step, planner::Effort effort) {
     step.is_ample = planner::plain_peak_bytes(problem) <= aim_bytes();
     if (!step.is_ample) {
       problem.limits.device_bytes =
-          aim_bytes() - (1 + step.failures) * (limits_.device_bytes / kMarginsPerBudget);
+          aim_bytes() - (1 + step.failures) * planner::margin_bytes(limits_.device_bytes);
       step.plan = planner::make_plan(problem, effort);
       problem.limits.device_bytes = limits_.device_bytes;
     }

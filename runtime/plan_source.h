@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "planner/planner.h"
+#include "planner/saved_plan.h"
 #include "runtime/plan_cache.h"
 #include "runtime/residency.h"
 
@@ -11,8 +13,14 @@ namespace ebbtide::runtime {
 /// Makes the plan for a known step when the open step is about to follow it.
 class PlanSource {
  public:
-  PlanSource(const Device& device, Residency& residency, planner::Limits limits, Warn warn)
-      : device_(device), residency_(residency), limits_(limits), warn_(std::move(warn)) {}
+  /// `saved` may be null.
+  PlanSource(const Device& device, Residency& residency, planner::Limits limits,
+             std::shared_ptr<const planner::SavedPlan> saved, Warn warn)
+      : device_(device),
+        residency_(residency),
+        limits_(limits),
+        saved_(std::move(saved)),
+        warn_(std::move(warn)) {}
 
   /// Whether the step has been planned for about this much memory in use at its opening.
   [[nodiscard]] bool is_up_to_date(const KnownStep& step, std::int64_t opening_bytes) const;
@@ -22,6 +30,8 @@ class PlanSource {
   void tune(KnownStep& step);
 
   [[nodiscard]] std::int64_t plans_made() const { return plans_made_; }
+  /// In all.
+  [[nodiscard]] double planning_seconds() const { return planning_seconds_; }
 
  private:
   /// What a plan may use. The budget keeper leaves room for one rounding, and must find it free.
@@ -30,13 +40,17 @@ class PlanSource {
   }
 
   [[nodiscard]] planner::DeviceProfile profile(const KnownStep& step) const;
+  bool adopt_saved_plan(KnownStep& step);
   void search(KnownStep& step, planner::Effort effort);
 
   const Device& device_;
   Residency& residency_;
   planner::Limits limits_;
+  std::shared_ptr<const planner::SavedPlan> saved_;
   Warn warn_;
   std::int64_t plans_made_ = 0;
+  double planning_seconds_ = 0;
+  bool has_tried_saved_plan_ = false;
 };
 
 }  // namespace ebbtide::runtime

@@ -18,6 +18,7 @@ void Recorder::begin(std::int64_t opening_bytes) {
   recording_.opening_bytes = opening_bytes;
   recording_.graph.ops.reserve(last_op_count_);
   recording_.signatures.reserve(last_op_count_);
+  recording_.op_details.reserve(last_op_count_);
   recording_.graph.values.reserve(last_value_count_);
 }
 
@@ -29,6 +30,7 @@ Recording Recorder::finish(std::int64_t weight_bytes) {
   };
   if (std::ranges::any_of(graph.values, starts_late)) {
     graph.ops.push_back({.name = "end"});
+    recording_.op_details.emplace_back();
   }
   const OpId last_op = graph.op_count() - 1;
   OpId last_unpack = last_op;
@@ -37,7 +39,10 @@ Recording Recorder::finish(std::int64_t weight_bytes) {
   for (const Value* value : values_) {
     if (value->is_saved() && value->recipe != nullptr) still_saved_bytes += value->bytes;
   }
+  recording_.value_details.reserve(values_.size());
   for (Value* live : values_) {
+    recording_.value_details.push_back(
+        {live->shape, live->is_with_program && live->buffer->is_shared()});
     planner::Value& value = graph.values[live->id];
     residency_.set_id(*live, kNone);
     if (value.spans.back().last == kStillOpen) value.spans.back().last = last_op;
@@ -104,7 +109,7 @@ void Recorder::note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes
 void Recorder::add_input_size(std::uint64_t hash, std::int64_t bytes,
                               std::int64_t background_bytes) {
   begin_op("input", hash, background_bytes);
-  end_op(0, 0, false);
+  end_op(0, 0, false, {});
   recording_.signatures.back().output_bytes = bytes;
 }
 
@@ -130,7 +135,9 @@ void Recorder::note_replayable(const Values& inputs, const Values& outputs) {
   for (const Value* output : outputs) find(*output)->recomputable = true;
 }
 
-void Recorder::end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted) {
+void Recorder::end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted,
+                      const OpDetail& detail) {
+  recording_.op_details.push_back(detail);
   planner::Op& op = recording_.graph.ops.back();
   OpSignature& signature = recording_.signatures.back();
   op.seconds = seconds;
@@ -142,6 +149,11 @@ void Recorder::end_op(double seconds, std::int64_t rise_bytes, bool is_distruste
   op.workspace_bytes = std::max<std::int64_t>(rise_bytes - signature.output_bytes, 0);
   signature.value_count = recording_.graph.value_count();
   signature.is_distrusted = is_distrusted;
+}
+
+std::int64_t Recorder::last_level_bytes() const {
+  const planner::Op& op = recording_.graph.ops.back();
+  return op.background_bytes + residency_.graph_bytes() + op.workspace_bytes;
 }
 
 void Recorder::note_released(const Value& value) {

@@ -26,6 +26,9 @@ struct OpSignature {
 struct Recording {
   planner::Graph graph;
   std::vector<OpSignature> signatures;
+  /// One for each op, and for each value.
+  std::vector<OpDetail> op_details;
+  std::vector<ValueDetail> value_details;
   /// Memory in use when the step opened.
   std::int64_t opening_bytes = 0;
 };
@@ -64,7 +67,9 @@ class Recorder {
   /// The op's `outputs` could be made again from its `inputs`.
   void note_replayable(const Values& inputs, const Values& outputs);
   /// `rise_bytes` is the most that the op added to memory, overwritten values counted as freed.
-  void end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted);
+  void end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted, const OpDetail& detail);
+  /// The most memory in use during the last op, had nothing been evicted meanwhile.
+  [[nodiscard]] std::int64_t last_level_bytes() const;
 
   void note_released(const Value& value);
   void note_unsaved(const Value& value);

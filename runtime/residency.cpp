@@ -49,6 +49,7 @@ Value& Residency::supersede(Value& value, std::unique_ptr<Buffer> old_contents) 
   await(value);
   Value& next = *values_.emplace_back(std::make_unique<Value>());
   next.bytes = value.bytes;
+  next.shape = value.shape;
   next.tick = value.tick;
   next.first_saved_tick = value.first_saved_tick;
   next.placement = value.placement;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "planner/graph.h"
+#include "runtime/details.h"
 #include "runtime/device.h"
 #include "runtime/transfer.h"
 
@@ -76,6 +77,7 @@ struct Value {
   std::int32_t pins = 0;
   std::int32_t wants = 0;
 
+  Shape shape;
   planner::Placement placement = planner::Placement::kAny;
   /// As of the last look; it can only have turned false since.
   bool is_with_program = false;

@@ -7,7 +7,9 @@ add_library(ebbtide_torch SHARED
   session.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp
   # The rest.
   accelerator_device.cpp allocator_watch.cpp budget_message.cpp drivers.cpp managed_device.cpp
-  op_forecast.cpp runtime.cpp save_interception.cpp settings.cpp state_finder.cpp)
+  op_forecast.cpp op_work.cpp runtime.cpp save_interception.cpp settings.cpp sliced_op.cpp
+  state_finder.cpp step_export.cpp trace/kernel_choices.cpp trace/shape_device.cpp trace/tracer.cpp
+  trace/workspace.cpp trace/autocast_rules.cpp)
 add_library(Ebbtide::torch ALIAS ebbtide_torch)
 ebbtide_configure(ebbtide_torch)
 ebbtide_optimize_as_one(ebbtide_torch)
@@ -16,7 +18,7 @@ target_include_directories(ebbtide_torch
          "$<BUILD_INTERFACE:${Ebbtide_SOURCE_DIR}/planner/include>"
          "$<BUILD_INTERFACE:${Ebbtide_SOURCE_DIR}/runtime/include>"
   PRIVATE "${XXHASH_INCLUDE_DIR}")
-target_link_libraries(ebbtide_torch PUBLIC Ebbtide::libtorch PRIVATE ebbtide_runtime)
+target_link_libraries(ebbtide_torch PUBLIC Ebbtide::libtorch PRIVATE ebbtide_runtime ebbtide_reports)
 target_link_options(ebbtide_torch PRIVATE LINKER:--no-undefined)
 set_target_properties(ebbtide_torch PROPERTIES OUTPUT_NAME ebbtide)
 

@@ -238,7 +238,7 @@ class AcceleratorDevice final : public ManagedDevice {
 }  // namespace
 
 void refuse_graph_capture(c10::Device device) {
-  if (device.is_cpu()) return;
+  if (device.is_cpu() || device.is_meta()) return;
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   const runtime::Driver* driver = find_driver(device.type());
   const bool is_capturing = driver != nullptr ? driver->is_capturing(stream.native_handle())

@@ -8,8 +8,11 @@
 
 #include "runtime/hash.h"
 #include "torch_ext/marks.h"
+#include "torch_ext/op_work.h"
 #include "torch_ext/saved_tensor.h"
+#include "torch_ext/sliced_op.h"
 #include "torch_ext/torch_internals.h"
+#include "torch_ext/trace/tracer.h"
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -82,6 +85,7 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
                     engine.is_following_plan(), engine.wants_times()};
   refuse_graph_capture(device.torch_device());
   is_on_home_stream_ = device.is_on_home_stream();
+  rows_ = independent_rows(traits_, keys_, site.arguments);
   const OpExpectation expectation = device.expect_op(site);
   call_.likely_bytes = expectation.likely_bytes;
   call_.certain_bytes = expectation.certain_bytes;
@@ -122,7 +126,7 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
 /// For a replay, or for another attempt after an accelerator has run out.
 std::optional<RandomState> CapturedOp::take_random_state(const OpSite& site) const {
   const c10::Device device = session_->device().torch_device();
-  if (!call_.is_replayable && device.is_cpu()) return std::nullopt;
+  if (device.is_meta() || (!call_.is_replayable && device.is_cpu())) return std::nullopt;
   const bool is_given = traits_.generator >= 0 && site.arguments[traits_.generator].isGenerator();
   return RandomState(is_given ? site.arguments[traits_.generator].toGenerator() : at::Generator(),
                      device);
@@ -142,7 +146,7 @@ void CapturedOp::coast(const OpSite& site, torch::jit::Stack& stack) {
     turn = RandomState::take_turn();
     random_state = take_random_state(site);
   }
-  if (device.torch_device().is_cpu()) return op_.redispatchBoxed(keys_, &stack);
+  if (device.torch_device().is_cpu()) return run_kernel(stack);
   call_kernel(stack, random_state);
   if (const auto peak_bytes = device.finish_op(0).peak_bytes) {
     session_->engine().keeper().note_peak(*peak_bytes);
@@ -167,9 +171,9 @@ void CapturedOp::describe_call(const OpSite& site) {
   call_.hash = runtime::mix(traits_.hash, 2 * static_cast<int>(mark_) + (has_gradients ? 1 : 0));
   call_.is_backward = is_in_backward();
   // With gradients off this may be a custom Function, which is free to write through pointers.
-  call_.is_replayable = has_gradients && mark_ == Mark::kNone && is_on_home_stream_ &&
-                        is_plain_dispatch(keys_) &&
-                        is_repeatable(traits_, device.torch_device(), site.arguments);
+  call_.is_replayable =
+      has_gradients && mark_ == Mark::kNone && is_on_home_stream_ && is_plain_dispatch(keys_) &&
+      is_repeatable(traits_, device.kind() == planner::DeviceKind::kCpu, site.arguments);
   call_.fills = call_.is_replayable && fills_its_storage();
   if (call_.is_replayable) slots_.reserve(tensors_.all.size());
 
@@ -225,14 +229,18 @@ void CapturedOp::add_slot(std::size_t index, runtime::Value* value) {
   slots_.push_back(std::move(slot));
 }
 
+void CapturedOp::run_kernel(torch::jit::Stack& stack) {
+  if (rows_ == 0 || !run_in_slices(rows_, stack)) op_.redispatchBoxed(keys_, &stack);
+}
+
 void CapturedOp::call_kernel(torch::jit::Stack& stack, std::optional<RandomState>& random_state) {
   ManagedDevice& device = session_->device();
   const auto launch = [&, id = session_->engine().op_count() - 1] {
     device.start_op(id);
-    op_.redispatchBoxed(keys_, &stack);
+    run_kernel(stack);
   };
   // The CPU allocator tries again by itself.
-  if (device.torch_device().is_cpu()) return launch();
+  if (!device.is_accelerator()) return launch();
   // An op that may have written, or that is not torch's own, cannot be run twice. So its memory is
   // found first, and left in the allocator's cache.
   const auto writes_more_than_statistics = [](const OpTensors::Place& place) {
@@ -271,7 +279,8 @@ runtime::OpResult CapturedOp::adopt_results(const torch::jit::Stack& stack,
   runtime::OpResult result;
   std::int64_t output_bytes = 0;
   std::int32_t position = -1;
-  for (const c10::IValue& returned : torch::jit::last(stack, op_.schema().returns().size())) {
+  const auto results = torch::jit::last(stack, op_.schema().returns().size());
+  for (const c10::IValue& returned : results) {
     for_each_tensor(returned, [&](const at::Tensor& tensor, int) {
       ++position;
       if (!session_->holdings().manages(tensor) ||
@@ -280,8 +289,7 @@ runtime::OpResult CapturedOp::adopt_results(const torch::jit::Stack& stack,
       }
       // Only an op that is not replayed can return memory that was there before.
       if (!kernel) engine.note_late_bytes(session_->device().charge(tensor.storage()));
-      result.outputs.push_back(
-          &engine.residency().adopt(std::make_unique<StorageBuffer>(tensor), false));
+      result.outputs.push_back(&session_->adopt(tensor, false));
       if (kernel) kernel->add_output(position, storage_bytes(tensor));
       if (!is_on_home_stream_) session_->device().take_in(tensor.storage());
       output_bytes += storage_bytes(tensor);
@@ -292,7 +300,21 @@ runtime::OpResult CapturedOp::adopt_results(const torch::jit::Stack& stack,
   result.seconds = measured.seconds;
   result.rise_bytes = measured.rise_bytes;
   result.kernel = std::move(kernel);
+  for (const at::Tensor& target : tensors_.written) output_bytes += element_bytes(target);
+  result.detail = {work_of(traits_, tensors_.all, results, output_bytes), owner()};
+  result.detail.work.rows = static_cast<std::int32_t>(std::min<std::int64_t>(rows_, INT32_MAX));
   return result;
+}
+
+/// The module that a tracer says it is in, or else the first weight that it reads.
+std::uintptr_t CapturedOp::owner() const {
+  const Tracer* tracer = Tracer::current();
+  if (tracer != nullptr && !call_.is_backward) return tracer->module();
+  const auto weight = std::ranges::find_if(
+      call_.reads, [](const runtime::Value* value) { return value->is_weight; });
+  return weight == call_.reads.end()
+             ? 0
+             : reinterpret_cast<std::uintptr_t>((*weight)->buffer->identity());
 }
 
 void CapturedOp::keep_what_others_may_use(const runtime::Values& outputs) {

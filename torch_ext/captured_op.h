@@ -50,9 +50,11 @@ class CapturedOp {
   [[nodiscard]] bool fills_its_storage() const;
   void describe_call(const OpSite& site);
   void add_slot(std::size_t index, runtime::Value* value);
+  void run_kernel(torch::jit::Stack& stack);
   void call_kernel(torch::jit::Stack& stack, std::optional<RandomState>& random_state);
   runtime::OpResult adopt_results(const torch::jit::Stack& stack,
                                   std::unique_ptr<RecordedOp> kernel);
+  [[nodiscard]] std::uintptr_t owner() const;
   void keep_what_others_may_use(const runtime::Values& outputs);
   [[nodiscard]] std::string describe() const;
 
@@ -64,6 +66,7 @@ class CapturedOp {
 
   runtime::OpCall call_;
   std::vector<RecordedOp::Slot> slots_;
+  std::int64_t rows_ = 0;
   Mark mark_ = Mark::kNone;
   bool is_on_home_stream_ = true;
 };

@@ -9,7 +9,7 @@
 #include <memory>
 #include <optional>
 
-#include "planner/graph.h"
+#include "planner/step.h"
 #include "runtime/device.h"
 #include "runtime/driver.h"
 #include "runtime/warm_times.h"
@@ -48,7 +48,7 @@ struct OpMeasurement {
   std::optional<std::int64_t> peak_bytes;
 };
 
-/// The device under a budget: the CPU, or an accelerator.
+/// The device under a budget: the CPU, an accelerator, or the meta device standing in for either.
 class ManagedDevice : public runtime::Device {
  public:
   /// Frees about this much after the device has really run out; false if nothing can go.
@@ -57,6 +57,11 @@ class ManagedDevice : public runtime::Device {
   explicit ManagedDevice(c10::Device device) : device_(device) {}
 
   [[nodiscard]] c10::Device torch_device() const { return device_; }
+  [[nodiscard]] bool is_accelerator() const { return !device_.is_cpu() && !device_.is_meta(); }
+  /// Whose kernels it runs, or stands in for.
+  [[nodiscard]] virtual planner::DeviceKind kind() const {
+    return device_.is_cpu() ? planner::DeviceKind::kCpu : planner::DeviceKind::kCuda;
+  }
   void set_relieve(Relieve relieve) { relieve_ = std::move(relieve); }
 
   virtual std::int64_t total_bytes() = 0;
@@ -131,5 +136,6 @@ void refuse_graph_capture(c10::Device device);
 
 std::unique_ptr<ManagedDevice> make_cpu_device();
 std::unique_ptr<ManagedDevice> make_accelerator_device(c10::Device device);
+std::unique_ptr<ManagedDevice> make_shape_device(planner::DeviceKind kind);
 
 }  // namespace ebbtide::torch_ext

@@ -12,6 +12,7 @@
 #include "torch_ext/saved_tensor.h"
 #include "torch_ext/thread_state.h"
 #include "torch_ext/torch_internals.h"
+#include "torch_ext/trace/tracer.h"
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -88,6 +89,8 @@ void capture(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   std::optional<MarkScope> marked;
   if (const Mark mark = mark_of_op(traits.name); mark != Mark::kNone) marked.emplace(mark);
+  if (Tracer* tracer = Tracer::current(); tracer != nullptr && tracer->run_in_its_place(op, *stack))
+    return;
   if (traits.role != Role::kRebind && dispatches_again(op, traits, keys)) {
     return op.redispatchBoxed(keys, stack);
   }

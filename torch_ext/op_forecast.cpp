@@ -5,19 +5,13 @@
 #include <algorithm>
 
 #include "runtime/hash.h"
-#include "torch_ext/op_traits.h"
+#include "torch_ext/op_work.h"
 #include "torch_ext/torch_internals.h"
 
 namespace ebbtide::torch_ext {
 namespace {
 
 constexpr std::size_t kMostKnownOps = 1 << 16;
-
-std::int64_t element_bytes(const at::Tensor& tensor) {
-  if (!tensor.defined() || !is_plain(tensor)) return 0;
-  return std::min<std::int64_t>(tensor.numel() * tensor.element_size(),
-                                static_cast<std::int64_t>(tensor.storage().nbytes()));
-}
 
 c10::IValue on_meta(const c10::IValue& argument) {
   if (argument.isDevice()) return c10::Device(c10::kMeta);

@@ -45,6 +45,17 @@ Repeatability repeatability_of(std::string_view name) {
                                                   : Repeatability::kAlways;
 }
 
+OpTraits::Arithmetic arithmetic_of(std::string_view name) {
+  using enum OpTraits::Arithmetic;
+  if (mentions(name, {"empty"})) return kNothing;
+  if (is_one_of(name, {"mm", "addmm", "bmm", "baddbmm", "addbmm", "addmm_", "baddbmm_"}))
+    return kProduct;
+  if (name == "convolution" || name == "_convolution") return kConvolution;
+  if (name == "convolution_backward") return kConvolutionBackward;
+  if (!name.starts_with("_scaled_dot_product_")) return kLight;
+  return name.ends_with("_backward") ? kAttentionBackward : kAttention;
+}
+
 Role role_of(const c10::OperatorHandle& op, std::string_view name, bool writes) {
   if (name == "lift_fresh") return Role::kLift;
   if (name == "detach") return Role::kDetach;
@@ -97,6 +108,8 @@ OpTraits describe(const c10::OperatorHandle& op) {
   traits.role = role_of(op, name, !traits.written.empty());
   traits.repeatability =
       op.hasTag(at::Tag::nondeterministic_bitwise) ? Repeatability::kNever : repeatability_of(name);
+  traits.arithmetic = arithmetic_of(name);
+  traits.is_sliceable = name == "_softmax_backward_data" && traits.written.empty();
   traits.is_pointwise = op.hasTag(at::Tag::pointwise);
   traits.is_heavy = name.ends_with("mm") || mentions(name, {"conv", "attention"});
   traits.is_random = op.hasTag(at::Tag::nondeterministic_seeded) || traits.generator >= 0;
@@ -123,8 +136,7 @@ const OpTraits& traits_of(const c10::OperatorHandle& op, std::unique_ptr<OpTrait
   return *(seen_here[op] = &all->try_emplace(op, describe(op)).first->second);
 }
 
-bool is_repeatable(const OpTraits& traits, c10::Device device,
-                   c10::ArrayRef<c10::IValue> arguments) {
+bool is_repeatable(const OpTraits& traits, bool is_on_cpu, c10::ArrayRef<c10::IValue> arguments) {
   if (traits.repeatability == Repeatability::kAlways) return true;
   const at::Context& flags = at::globalContext();
   const bool is_deterministic =
@@ -133,9 +145,9 @@ bool is_repeatable(const OpTraits& traits, c10::Device device,
     case Repeatability::kIfDeterministic:
       return is_deterministic;
     case Repeatability::kOnCpuOrIfDeterministic:
-      return device.is_cpu() || is_deterministic;
+      return is_on_cpu || is_deterministic;
     case Repeatability::kConvolution: {
-      if (device.is_cpu()) return true;
+      if (is_on_cpu) return true;
       // Benchmarks choose per thread, and a transposed convolution may use atomics.
       constexpr std::size_t kTransposed = 6;
       const bool is_forward = arguments.size() > kTransposed && arguments[kTransposed].isBool() &&

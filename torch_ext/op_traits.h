@@ -33,18 +33,33 @@ struct OpTraits {
     kConvolution,
     kNever,
   };
+  /// How its arithmetic follows from its shapes.
+  enum class Arithmetic : std::uint8_t {
+    /// It only allocates.
+    kNothing,
+    /// Its time follows its bytes.
+    kLight,
+    kProduct,
+    kConvolution,
+    kConvolutionBackward,
+    kAttention,
+    kAttentionBackward,
+  };
   using Positions = c10::SmallVector<std::uint8_t, 2>;
 
   std::string name;
   std::uint64_t hash = 0;
   Role role = Role::kCompute;
   Repeatability repeatability = Repeatability::kNever;
+  Arithmetic arithmetic = Arithmetic::kLight;
   /// It has a kernel that is made of other ops.
   bool is_composite = false;
   bool is_pointwise = false;
   /// Its time follows arithmetic, not bytes.
   bool is_heavy = false;
   bool is_random = false;
+  /// See sliced_op.h.
+  bool is_sliceable = false;
   /// It overwrites all of its first argument without reading it.
   bool fills = false;
   /// Other threads or devices may use its arguments after it returns.
@@ -63,8 +78,7 @@ struct OpTraits {
 const OpTraits& traits_of(const c10::OperatorHandle& op, std::unique_ptr<OpTraits>& scratch);
 
 /// Whether running the op again, under the present flags, would give the same bits.
-bool is_repeatable(const OpTraits& traits, c10::Device device,
-                   c10::ArrayRef<c10::IValue> arguments);
+bool is_repeatable(const OpTraits& traits, bool is_on_cpu, c10::ArrayRef<c10::IValue> arguments);
 
 bool draws_random_numbers(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments);
 bool updates_statistics(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments);

@@ -40,7 +40,8 @@ RecordedOp::RecordedOp(ManagedDevice& device, const OpSite& site, std::vector<Sl
       traits_(site.traits),
       arguments_(copy_arguments(site.arguments, slots)),
       slots_(std::move(slots)),
-      flags_(device.torch_device().type(), site.traits.is_pointwise),
+      flags_(device.is_accelerator() ? device.torch_device().type() : c10::kCPU,
+             site.traits.is_pointwise),
       random_state_(std::move(random_state)),
       writes_input_(writes_input) {
   for (const Slot& slot : slots_) put(arguments_[slot.argument], slot.element, {});

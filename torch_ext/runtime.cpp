@@ -3,15 +3,27 @@
 
 #include <exception>
 
+#include "planner/files/graph_file.h"
+#include "planner/files/text_file.h"
 #include "torch_ext/runtime_core.h"
 
 namespace ebbtide {
 
 Runtime::Runtime(const Options& options)
-    : core_(std::make_shared<torch_ext::RuntimeCore>(options)) {}
+    : core_(std::make_shared<torch_ext::RuntimeCore>(torch_ext::Settings(options))) {}
 
 Stats Runtime::stats() const {
   return core_->stats();
+}
+
+void Runtime::save_graph(const std::filesystem::path& path, const torch::nn::Module* named) const {
+  torch_ext::NamedWeights weights;
+  if (named != nullptr) {
+    for (const auto& all : {named->named_parameters(), named->named_buffers()}) {
+      for (const auto& item : all) weights.emplace_back(item.key(), item.value());
+    }
+  }
+  planner::write_text_file(path, planner::graph_text(core_->last_step(weights)));
 }
 
 void Runtime::close() const {

@@ -96,6 +96,13 @@ Stats RuntimeCore::stats() {
   return stats;
 }
 
+planner::Step RuntimeCore::last_step(const NamedWeights& weights) {
+  const std::shared_ptr<Session> session = settled_session();
+  TORCH_CHECK(session, kNoGraphYet);
+  const Session::Lock lock(*session);
+  return session->last_step(modules_of(weights));
+}
+
 void RuntimeCore::close() {
   if (const std::shared_ptr<Session> session = settled_session()) {
     const Session::Lock lock(*session);
@@ -174,6 +181,7 @@ Scope::~Scope() {
 }
 
 std::optional<c10::Device> Scope::choose_device(c10::ArrayRef<at::Tensor> tensors) const {
+  if (core_->is_tracing()) return c10::kMeta;
   using Tensors = c10::ArrayRef<at::Tensor>;
   for (const Tensors some : {Tensors(tensors_.weights), Tensors(tensors_.inputs), tensors}) {
     for (const at::Tensor& tensor : some) {

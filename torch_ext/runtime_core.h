@@ -9,6 +9,7 @@
 
 #include "torch_ext/holdings.h"
 #include "torch_ext/settings.h"
+#include "torch_ext/step_export.h"
 
 namespace ebbtide::torch_ext {
 
@@ -18,9 +19,12 @@ class ThreadState;
 /// A runtime's settings, and its session on the device that it was last used on.
 class RuntimeCore {
  public:
-  explicit RuntimeCore(const Options& options) : settings_(options) {}
+  explicit RuntimeCore(Settings settings) : settings_(std::move(settings)) {}
 
   Stats stats();
+  /// Of the last step that was recorded. Throws c10::Error if there is none.
+  planner::Step last_step(const NamedWeights& weights);
+  [[nodiscard]] bool is_tracing() const { return settings_.traced_kind.has_value(); }
   /// Ends the open step, if there is one, whether or not its graph has been used.
   void close();
 

@@ -9,6 +9,7 @@
 #include "torch_ext/budget_message.h"
 #include "torch_ext/fork_count.h"
 #include "torch_ext/host_language.h"
+#include "torch_ext/op_work.h"
 #include "torch_ext/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -28,6 +29,11 @@ void warn(const std::string& message) {
 const at::TensorBase* trained_leaf_under(const at::Tensor& tensor) {
   const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
   return base.requires_grad() && base.is_leaf() ? &base : nullptr;
+}
+
+std::unique_ptr<ManagedDevice> make_device(const Settings& settings, c10::Device device) {
+  if (settings.traced_kind) return make_shape_device(*settings.traced_kind);
+  return device.is_cpu() ? make_cpu_device() : make_accelerator_device(device);
 }
 
 planner::Limits limits_for(const Settings& settings, ManagedDevice& device) {
@@ -84,23 +90,25 @@ std::shared_ptr<Session> Session::make(const Settings& settings, c10::Device dev
 
 Session::Session(const Settings& settings, c10::Device device,
                  std::function<bool(std::int64_t)> shed_elsewhere)
-    : device_(device.is_cpu() ? make_cpu_device() : make_accelerator_device(device)),
+    : device_(make_device(settings, device)),
       limits_(limits_for(settings, *device_)),
       engine_(*device_, limits_.host_bytes > 0 ? device_->make_transfer(settings, warn) : nullptr,
-              engine_options(std::move(shed_elsewhere))),
+              engine_options(settings, std::move(shed_elsewhere))),
       holdings_(*device_),
       state_finder_(holdings_),
       fork_count_(fork_count()) {
   device_->set_relieve([this](std::int64_t bytes) { return engine_.shed(bytes); });
 }
 
-runtime::EngineOptions Session::engine_options(std::function<bool(std::int64_t)> shed_elsewhere) {
+runtime::EngineOptions Session::engine_options(const Settings& settings,
+                                               std::function<bool(std::int64_t)> shed_elsewhere) {
   // Stopping an optimizer would leave some weights updated and others not.
   const auto may_exceed = [this] {
     return is_updating_ && !c10::GradMode::is_enabled() && !is_in_backward();
   };
   return {.limits = limits_,
-          .sees_allocations = device_->torch_device().is_cpu(),
+          .sees_allocations = !device_->is_accelerator(),
+          .saved_plan = settings.saved_plan,
           .warn = warn,
           .may_exceed = may_exceed,
           .shed_elsewhere = std::move(shed_elsewhere)};
@@ -137,6 +145,7 @@ void Session::begin_step(const StepTensors& tensors) {
   expected_update_peak_bytes_ = std::exchange(update_peak_bytes_, 0);
   device_->begin_step(engine_.residency().transfer());
   const std::int64_t gone_bytes = holdings_.begin_step(tensors);
+  opening_optimizer_bytes_ = holdings_.totals().optimizer_bytes;
   for (const auto& left_over : engine_.residency().values()) {
     if (!left_over->is_on_device()) continue;
     if (const c10::Storage storage = storage_of(*left_over->buffer)) device_->charge(storage);
@@ -256,7 +265,14 @@ runtime::Value& Session::value_of(const at::Tensor& tensor) {
     engine_.note_late_bytes(device_->charge(tensor.storage()));
     device_->take_in(tensor.storage());
   }
-  return engine_.residency().adopt(std::make_unique<StorageBuffer>(tensor), is_weight);
+  return adopt(tensor, is_weight);
+}
+
+runtime::Value& Session::adopt(const at::Tensor& tensor, bool is_weight) {
+  runtime::Value& value =
+      engine_.residency().adopt(std::make_unique<StorageBuffer>(tensor), is_weight);
+  value.shape = shape_of(tensor);
+  return value;
 }
 
 void Session::note_read(const at::Tensor& tensor) {

@@ -10,6 +10,7 @@
 #include "runtime/engine.h"
 #include "torch_ext/holdings.h"
 #include "torch_ext/state_finder.h"
+#include "torch_ext/step_export.h"
 
 namespace ebbtide::torch_ext {
 
@@ -55,6 +56,8 @@ class Session {
   void leave_scope(bool has_failed);
   /// Ends the step now, unless a scope is open.
   void close();
+  /// Whether or not its backward has asked for a saved tensor.
+  void count_as_complete() { has_run_backward_ = true; }
   /// Ends the step if its graph has been used or dropped. Takes the lock itself, if it needs it.
   void settle();
 
@@ -79,6 +82,8 @@ class Session {
   [[nodiscard]] Holdings& holdings() { return holdings_; }
   /// The value in this managed tensor's storage. One that is new to the step is charged.
   runtime::Value& value_of(const at::Tensor& tensor);
+  /// A new value in that storage, with no charge.
+  runtime::Value& adopt(const at::Tensor& tensor, bool is_weight);
   /// Charges a tensor that an unrecorded op reads.
   void note_read(const at::Tensor& tensor);
   std::shared_ptr<SaveGroup> join_group();
@@ -86,6 +91,9 @@ class Session {
   void before_unpack(SaveGroup& group);
   void find_state(c10::ArrayRef<at::Tensor> arguments, c10::ArrayRef<at::Tensor> written);
   Stats stats();
+  /// Both throw c10::Error if no step has run through backward.
+  [[nodiscard]] const runtime::KnownStep& last_known_step() const;
+  planner::Step last_step(const ModuleNames& names);
 
   /// Ends the step as a failure and throws BudgetError.
   [[noreturn]] void fail(const runtime::OverBudget& cause, std::string activity);
@@ -94,7 +102,8 @@ class Session {
   Session(const Settings& settings, c10::Device device,
           std::function<bool(std::int64_t)> shed_elsewhere);
 
-  runtime::EngineOptions engine_options(std::function<bool(std::int64_t)> shed_elsewhere);
+  runtime::EngineOptions engine_options(const Settings& settings,
+                                        std::function<bool(std::int64_t)> shed_elsewhere);
   void begin_step(const StepTensors& tensors);
   void end_step();
   void spend(SaveGroup& group);
@@ -128,6 +137,7 @@ class Session {
   bool has_run_backward_ = false;
   bool has_failed_ = false;
   bool has_warned_of_overshoot_ = false;
+  std::int64_t opening_optimizer_bytes_ = 0;
   std::int64_t peak_before_update_bytes_ = 0;
   /// Of the last update, if that set its step's peak; and the same as of the step before.
   std::int64_t update_peak_bytes_ = 0;

@@ -1,11 +1,9 @@
 #include "torch_ext/settings.h"
 
-#include <ebbtide/bytes.h>
-
-#include <charconv>
 #include <cmath>
 #include <stdexcept>
-#include <string_view>
+
+#include "planner/files/plan_file.h"
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -14,39 +12,13 @@ namespace {
   throw std::invalid_argument(std::string("ebbtide: ") + option + ": " + reason);
 }
 
-/// Removes the suffix, and any blanks around it, if the text ends in it.
-bool strip_suffix(std::string_view& text, std::string_view suffix) {
-  const auto trim_end = [&] { text = text.substr(0, text.find_last_not_of(" \t\r\n") + 1); };
-  trim_end();
-  if (!text.ends_with(suffix)) return false;
-  text.remove_suffix(suffix.size());
-  trim_end();
-  return true;
-}
-
-Size read_text(const char* option, const std::string& whole, bool is_rate) {
-  std::string_view text = whole;
-  if (is_rate) strip_suffix(text, "/s");
-  if (is_rate || !strip_suffix(text, "%")) {
+std::optional<Size> read(const char* option, const Amount& amount, bool is_rate = false) {
+  if (const auto* text = std::get_if<std::string>(&amount.value())) {
     try {
-      return {static_cast<double>(parse_bytes(text))};
+      return is_rate ? Size{planner::parse_bytes_per_second(*text)} : planner::parse_size(*text);
     } catch (const std::invalid_argument& error) {
       refuse(option, error.what());
     }
-  }
-  text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-  double percent = -1;
-  const char* const end = text.data() + text.size();
-  // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it is given the end.
-  if (std::from_chars(text.data(), end, percent).ptr != end || !(percent >= 0 && percent <= 100)) {
-    refuse(option, "\"" + whole + "\" is not a percentage from 0% to 100%");
-  }
-  return {percent / 100, true};
-}
-
-std::optional<Size> read(const char* option, const Amount& amount, bool is_rate = false) {
-  if (const auto* text = std::get_if<std::string>(&amount.value())) {
-    return read_text(option, *text, is_rate);
   }
   const auto* bytes = std::get_if<double>(&amount.value());
   if (bytes == nullptr) return std::nullopt;
@@ -71,6 +43,16 @@ Settings::Settings(const Options& options)
     }
     link_bytes_per_second = rate->number;
   }
+  if (!options.plan.empty()) {
+    saved_plan = std::make_shared<planner::SavedPlan>(planner::load_plan(options.plan));
+  }
+}
+
+Settings Settings::for_tracing(planner::DeviceKind kind) {
+  // No value is then small enough for its release to be noticed late.
+  Settings settings({.budget = 1, .host_budget = 0});
+  settings.traced_kind = kind;
+  return settings;
 }
 
 }  // namespace ebbtide::torch_ext

@@ -2,30 +2,30 @@
 
 #include <ebbtide/options.h>
 
-#include <cstdint>
+#include <memory>
 #include <optional>
+
+#include "planner/saved_plan.h"
+#include "planner/size.h"
+#include "planner/step.h"
 
 namespace ebbtide::torch_ext {
 
-/// A size that may be a share of a total which is not known yet.
-struct Size {
-  double number = 0;
-  bool is_share = false;
-
-  [[nodiscard]] std::int64_t bytes(std::int64_t total_bytes) const {
-    return static_cast<std::int64_t>(is_share ? number * static_cast<double>(total_bytes) : number);
-  }
-};
+using planner::Size;
 
 /// Options that have been checked. What is empty takes its default once the device is known.
 struct Settings {
-  /// Throws std::invalid_argument, naming the option.
+  /// Throws std::invalid_argument, naming the option, or std::filesystem::filesystem_error.
   explicit Settings(const Options& options);
+  static Settings for_tracing(planner::DeviceKind kind);
 
   std::optional<Size> budget;
   std::optional<Size> host_budget;
   std::optional<double> link_bytes_per_second;
   bool recompute;
+  std::shared_ptr<const planner::SavedPlan> saved_plan;
+  /// Steps run on the meta device, which stands in for this kind.
+  std::optional<planner::DeviceKind> traced_kind;
 };
 
 }  // namespace ebbtide::torch_ext

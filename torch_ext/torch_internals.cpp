@@ -43,7 +43,7 @@ bool is_plain(const at::Tensor& tensor) {
   const DispatchKeySet kind = tensor.key_set() - kIncidentalKeys;
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   return kind.highestFunctionalityKey() == DispatchKey::Dense && impl.has_storage() &&
-         !impl.has_symbolic_sizes_strides() && !impl.is_meta();
+         !impl.has_symbolic_sizes_strides();
 }
 
 bool is_plain_dispatch(DispatchKeySet keys) {

@@ -128,6 +128,29 @@ TORCH_LIBRARY(ebbtide_tests, library) {
   library.def("unruly(Tensor x) -> Tensor", torch::dispatch(c10::DispatchKey::CPU, &unruly));
 }
 
+TEST(LibTorch, SavesARealStepAsAGraphAndFollowsThePlanMadeFromIt) {
+  const std::filesystem::path path = testing::TempDir() + "ebbtide-" + std::to_string(getpid());
+  const auto train_twice = [](const ebbtide::Options& options) {
+    auto net = ebbtide::wrap(tower(identity), options);
+    EXPECT_THROW(ebbtide::save_graph(net, "unwritten"), c10::Error);
+    for (int step = 0; step < 2; ++step) {
+      net->zero_grad();
+      kTowerLoss(net).backward();
+    }
+    return net;
+  };
+  ebbtide::save_graph(train_twice({.budget = "2MiB"}), path);
+  const std::string plan_path = path.string() + ".plan";
+  const std::string command =
+      EBBTIDE_PROGRAM " plan " + path.string() + " --save-plan " + plan_path;
+  ASSERT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
+  const ebbtide::Stats stats = ebbtide::stats(train_twice({.budget = "2MiB", .plan = plan_path}));
+  EXPECT_EQ(stats.plans_made, 0);
+  EXPECT_GT(stats.recomputed_ops, 0);
+  std::filesystem::remove(path);
+  std::filesystem::remove(plan_path);
+}
+
 TEST(LibTorch, TrainsRandlaNetBitEqualInsideTheBudget) {
   const auto loss = [](auto& net) {
     const randla::Batch batch = randla::random_batch(2, 2048, torch::kCPU);

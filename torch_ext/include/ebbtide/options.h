@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -38,6 +39,9 @@ struct Options {
   /// it paces the copy threads.
   Amount link_bandwidth{};
   bool recompute = true;
+  /// A plan file. It is followed once the first step has shown that it matches. If it does not,
+  /// there is a warning, and a new plan is made.
+  std::filesystem::path plan{};
 };
 
 }  // namespace ebbtide

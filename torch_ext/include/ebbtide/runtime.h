@@ -3,6 +3,7 @@
 #include <ebbtide/options.h>
 #include <ebbtide/stats.h>
 
+#include <filesystem>
 #include <memory>
 
 namespace torch::nn {
@@ -43,6 +44,10 @@ class Runtime {
 
   Step step() const { return {*this, nullptr}; }
   [[nodiscard]] Stats stats() const;
+  /// Writes the last recorded step as a graph file, for `ebbtide plan`. Its ops are named after the
+  /// submodules of `named`, if given. Throws c10::Error if no step has run through backward.
+  void save_graph(const std::filesystem::path& path,
+                  const torch::nn::Module* named = nullptr) const;
 
  private:
   template <typename>

@@ -43,6 +43,8 @@ class Wrapped {
   template <typename Any>
   friend Stats stats(const Wrapped<Any>& wrapped);
   template <typename Any>
+  friend void save_graph(const Wrapped<Any>& wrapped, const std::filesystem::path& path);
+  template <typename Any>
   friend std::shared_ptr<Any> unwrap(const Wrapped<Any>& wrapped);
 
  private:
@@ -71,6 +73,12 @@ auto wrap(Module&& module, const Options& options = {}) {
 template <typename Module>
 Stats stats(const Wrapped<Module>& wrapped) {
   return wrapped.runtime_.stats();
+}
+
+/// As Runtime::save_graph.
+template <typename Module>
+void save_graph(const Wrapped<Module>& wrapped, const std::filesystem::path& path) {
+  wrapped.runtime_.save_graph(path, wrapped.module_.get());
 }
 
 /// Ends any open step and returns the module. A graph made under the budget stays usable.

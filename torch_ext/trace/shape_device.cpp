@@ -1,0 +1,50 @@
+#include <algorithm>
+
+#include "torch_ext/managed_device.h"
+#include "torch_ext/trace/workspace.h"
+
+namespace ebbtide::torch_ext {
+namespace {
+
+/// It always reads as empty, so nothing is ever evicted. The tracer works out the background.
+class ShapeDevice final : public ManagedDevice {
+ public:
+  explicit ShapeDevice(planner::DeviceKind kind) : ManagedDevice(c10::kMeta), kind_(kind) {}
+
+  [[nodiscard]] planner::DeviceKind kind() const override { return kind_; }
+  std::int64_t total_bytes() override { return 0; }
+  std::int64_t default_budget_bytes() override { return 0; }
+  std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& /*settings*/,
+                                                          const runtime::Warn& /*warn*/) override {
+    return nullptr;
+  }
+
+  void begin_step(runtime::TransferBackend* /*transfer*/) override {}
+  std::int64_t used_bytes() override { return 0; }
+  std::int64_t charge(const c10::Storage& /*storage*/) override { return 0; }
+  std::uint64_t fingerprint(runtime::Buffer& /*buffer*/) override { return 0; }
+
+  OpExpectation expect_op(const OpSite& site) override {
+    workspace_ = workspace_of(kind_, site);
+    return {};
+  }
+  void start_op(planner::OpId /*op*/) override {}
+  OpMeasurement finish_op(std::int64_t output_bytes) override {
+    const std::int64_t like_outputs = workspace_.outputs * output_bytes;
+    return {.rise_bytes =
+                output_bytes + (workspace_.is_either ? std::max(workspace_.bytes, like_outputs)
+                                                     : workspace_.bytes + like_outputs)};
+  }
+
+ private:
+  planner::DeviceKind kind_;
+  Workspace workspace_;
+};
+
+}  // namespace
+
+std::unique_ptr<ManagedDevice> make_shape_device(planner::DeviceKind kind) {
+  return std::make_unique<ShapeDevice>(kind);
+}
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "torch_ext/runtime_core.h"
+#include "torch_ext/step_export.h"
+#include "torch_ext/trace/autocast_rules.h"
+
+namespace ebbtide::torch_ext {
+
+/// What an optimizer adds to a step.
+struct Update {
+  std::int64_t state_bytes = 0;
+  std::int64_t temporary_bytes = 0;
+};
+
+/// Records what this thread runs on the meta device, as another device would run it. It is the
+/// runtime's own capture, so the graph has the runtime's own view of what can be recomputed.
+class Tracer {
+ public:
+  /// Throws c10::Error inside a step.
+  Tracer(planner::DeviceKind kind, StepTensors tensors);
+  Tracer(const Tracer&) = delete;
+  Tracer& operator=(const Tracer&) = delete;
+  ~Tracer();
+
+  /// Null if this thread is not tracing.
+  static Tracer* current();
+
+  /// Of the forward ops from now on.
+  void set_module(const std::string& name);
+  [[nodiscard]] std::uintptr_t module() const { return module_; }
+  /// Runs the op as the other device would, if that is not how the meta device does. Returns
+  /// whether it did.
+  bool run_in_its_place(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+  /// Ends the trace. Once only.
+  planner::Step finish(const NamedWeights& weights);
+
+ private:
+  void stop();
+
+  planner::DeviceKind kind_;
+  std::int64_t weight_bytes_;
+  std::int64_t input_bytes_;
+  std::shared_ptr<RuntimeCore> core_;
+  std::optional<Scope> scope_;
+  AutocastRules autocast_;
+  ModuleNames names_;
+  std::uintptr_t module_ = 0;
+};
+
+/// Adds the optimizer's state throughout, and its update as one last op.
+void add_update(planner::Step& step, const Update& update);
+
+}  // namespace ebbtide::torch_ext
