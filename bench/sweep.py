@@ -19,7 +19,7 @@ from sweep_report import EACH_BLOCK, OFFLOAD, RECOMPUTE, Point, plot, print_tabl
 from workloads import WORKLOADS, Workload
 
 MEASURED_STEPS = 3
-SHARES = [0.8, 0.6, 0.45, 0.3]
+SHARES = [0.7, 0.5, 0.3]
 
 
 class Field:

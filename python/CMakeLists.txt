@@ -1,9 +1,11 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 # Uses the pybind11 that comes with torch, so that the two agree on what an exception is.
-Python_add_library(_native MODULE WITH_SOABI bindings.cpp)
+Python_add_library(_native MODULE WITH_SOABI bindings.cpp report_bindings.cpp trace_bindings.cpp)
 ebbtide_configure(_native)
-target_link_libraries(_native PRIVATE ebbtide_torch "${EBBTIDE_TORCH_LIBRARY_DIR}/libtorch_python.so")
+ebbtide_optimize_as_one(_native)
+target_link_libraries(_native PRIVATE
+  ebbtide_torch ebbtide_command "${EBBTIDE_TORCH_LIBRARY_DIR}/libtorch_python.so")
 set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
 
 install(TARGETS _native ebbtide_torch LIBRARY DESTINATION ebbtide COMPONENT python)

@@ -1,12 +1,11 @@
+#include "python/bindings.h"
+
 #include <ebbtide/mark.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/utils/pybind.h>
 
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "torch_ext/host_language.h"
@@ -14,14 +13,6 @@
 
 namespace ebbtide::torch_ext {
 namespace {
-
-namespace py = pybind11;
-using Tensors = std::vector<at::Tensor>;
-using PythonAmount = std::optional<std::variant<double, std::string>>;
-
-Amount to_amount(const PythonAmount& amount) {
-  return amount ? std::visit([](const auto& given) { return Amount(given); }, *amount) : Amount();
-}
 
 /// Torch passes a Python exception on unchanged, from any op and from backward's threads.
 [[noreturn]] void raise_budget_error(const BudgetError& error) {
@@ -36,12 +27,6 @@ void run_without_gil(const std::function<void()>& wait) {
   if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
   wait();
 }
-
-/// A C++ scope that Python ends at a time of its choosing.
-template <typename Guard>
-struct Open {
-  std::unique_ptr<Guard> guard;
-};
 
 void bind_stats(py::module_& module) {
   py::class_<Stats>(module, "Stats")
@@ -64,12 +49,17 @@ void bind_runtime(py::module_& module) {
       .def(py::init<const std::vector<std::pair<at::Tensor, at::Tensor>>&>())
       .def("is_stale", &OptimizerState::is_stale);
   py::class_<RuntimeCore, std::shared_ptr<RuntimeCore>>(module, "RuntimeCore")
-      .def(py::init([](const PythonAmount& budget, const PythonAmount& host_budget,
-                       const PythonAmount& link_bandwidth, bool recompute) {
-        return std::make_shared<RuntimeCore>(Options{to_amount(budget), to_amount(host_budget),
-                                                     to_amount(link_bandwidth), recompute});
-      }))
+      .def(
+          py::init([](const PythonAmount& budget, const PythonAmount& host_budget,
+                      const PythonAmount& link_bandwidth, bool recompute, const std::string& plan) {
+            return std::make_shared<RuntimeCore>(
+                Settings({to_amount(budget), to_amount(host_budget), to_amount(link_bandwidth),
+                          recompute, plan}));
+          }))
       .def("stats", wrap_pybind_function([](RuntimeCore& core) { return core.stats(); }))
+      .def("last_step", wrap_pybind_function([](RuntimeCore& core, const NamedWeights& weights) {
+             return std::make_shared<planner::Step>(core.last_step(weights));
+           }))
       .def("close", wrap_pybind_function([](RuntimeCore& core) { core.close(); }))
       .def("begin_update", wrap_pybind_function([](RuntimeCore& core, const Tensors& parameters) {
              return core.begin_update(parameters);
@@ -114,4 +104,6 @@ PYBIND11_MODULE(_native, module) {
   bind_stats(module);
   bind_runtime(module);
   bind_marks(module);
+  bind_reports(module);
+  bind_tracing(module);
 }

@@ -1,3 +1,4 @@
+import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -21,6 +22,15 @@ class Blocks(nn.Module):
 
     def run_block(self, block: Callable[..., Tensor], *inputs: Any) -> Tensor:
         return self.checkpoint(block, *inputs) if self.checkpoint else block(*inputs)
+
+
+class LossOf(nn.Module):
+    def __init__(self, model: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, *batch: Tensor) -> Tensor:
+        return self.loss(batch)
 
 
 class Workload(ABC):
@@ -57,6 +67,10 @@ class Workload(ABC):
     @abstractmethod
     def loss(self, batch: Batch) -> Tensor: ...
 
+    def as_module(self) -> nn.Module:
+        """From a batch to its loss, for `trace` and `max_batch`."""
+        return LossOf(self.model, self.loss)
+
     def make_optimizers(self) -> list[torch.optim.Optimizer]:
         return [torch.optim.Adam(self.model.parameters(), lr=1e-3)]
 
@@ -65,6 +79,12 @@ class Workload(ABC):
         with torch.device("cpu"):
             batch = self.draw(torch.Generator().manual_seed(seed))
         return tuple(tensor.to(self.device) for tensor in batch)
+
+    def make_inputs(self, batch_size: int) -> Batch:
+        """A batch of another size, on the default device."""
+        resized = copy.copy(self)
+        resized.batch_size = batch_size
+        return resized.draw(torch.Generator().manual_seed(0))
 
     def train_step(self, batch: Batch) -> Tensor:
         """Returns the loss, and leaves the step's gradients in place."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import spectral_norm
 
-from workloads.base import Batch, Blocks, Workload
+from workloads.base import Batch, Blocks, LossOf, Workload
 
 CHUNK = 20
 CHUNKS = 6
@@ -159,7 +159,7 @@ class BigGan(Workload):
         )
 
     def _fake(self, labels: Tensor) -> Tensor:
-        noise = torch.randn(len(labels), CHUNKS * CHUNK, device=self.device)
+        noise = torch.randn(len(labels), CHUNKS * CHUNK, device=labels.device)
         image: Tensor = self.generator(noise, labels)
         return image
 
@@ -171,11 +171,15 @@ class BigGan(Workload):
         on_fake, on_real = self.discriminator(torch.cat([fake, real]), labels.repeat(2)).chunk(2)
         return functional.relu(1 + on_fake).mean() + functional.relu(1 - on_real).mean()
 
+    def generator_loss(self, labels: Tensor) -> Tensor:
+        score: Tensor = self.discriminator(self._fake(labels), labels)
+        return -score.mean()
+
     def generator_step(self, labels: Tensor) -> Tensor:
         self.optimizers[1].zero_grad()
         self.discriminator.requires_grad_(False)
         try:
-            loss: Tensor = -self.discriminator(self._fake(labels), labels).mean()
+            loss = self.generator_loss(labels)
             loss.backward()
         finally:
             self.discriminator.requires_grad_(True)
@@ -194,3 +198,8 @@ class BigGanGeneratorStep(BigGan):
 
     def train_step(self, batch: Batch) -> Tensor:
         return self.generator_step(batch[0])
+
+    def as_module(self) -> nn.Module:
+        """It freezes D."""
+        self.discriminator.requires_grad_(False)
+        return LossOf(self.model, lambda batch: self.generator_loss(batch[0]))

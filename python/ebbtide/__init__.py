@@ -8,10 +8,28 @@ from ebbtide._compatibility import require_matching_torch
 # Before the extension loads: against another torch it would fail obscurely, or crash.
 require_matching_torch()
 
-from ebbtide._errors import BudgetError  # noqa: E402
+from ebbtide._errors import BudgetError, TraceError  # noqa: E402
+from ebbtide._graph import Graph, Report  # noqa: E402
+from ebbtide._offline.max_batch import Fit, max_batch  # noqa: E402
+from ebbtide._offline.trace import trace  # noqa: E402
 from ebbtide._runtime import Runtime, Stats  # noqa: E402
-from ebbtide._wrap import mark, stats, unwrap, wrap  # noqa: E402
+from ebbtide._wrap import graph, mark, stats, unwrap, wrap  # noqa: E402
 
 del require_matching_torch
 
-__all__ = ["BudgetError", "Runtime", "Stats", "mark", "stats", "unwrap", "wrap"]
+__all__ = [
+    "BudgetError",
+    "Fit",
+    "Graph",
+    "Report",
+    "Runtime",
+    "Stats",
+    "TraceError",
+    "graph",
+    "mark",
+    "max_batch",
+    "stats",
+    "trace",
+    "unwrap",
+    "wrap",
+]

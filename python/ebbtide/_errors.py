@@ -13,3 +13,9 @@ class BudgetError(torch.OutOfMemoryError):
     def __init__(self, message: str, minimum_bytes: int = 0) -> None:
         super().__init__(message)
         self.minimum_bytes = minimum_bytes
+
+
+class TraceError(RuntimeError):
+    """The step cannot be traced from shapes alone. The message names the op and the way out."""
+
+    __module__ = "ebbtide"

@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-import numbers
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -8,9 +7,17 @@ from typing import Any
 import torch
 
 from ebbtide import _native
+from ebbtide._graph import Graph
 from ebbtide._optimizers import OptimizerWatch
-
-Amount = int | float | str | None
+from ebbtide._options import (
+    Amount,
+    PathText,
+    checked_amount,
+    checked_flag,
+    checked_path,
+    require_module,
+)
+from ebbtide._tensors import named_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,15 +49,6 @@ class Stats:
     plans_made: int
 
 
-def _checked(option: str, amount: object) -> float | str | None:
-    if amount is None or isinstance(amount, str):
-        return amount
-    if isinstance(amount, numbers.Real) and not isinstance(amount, bool):
-        # An int may be too large for a float; the range is checked in C++.
-        return float(max(min(amount, 2**63), -1) if isinstance(amount, int) else amount)
-    raise TypeError(f'ebbtide: {option}: expected bytes or text such as "7GiB", not {amount!r}')
-
-
 class Runtime:
     """One budget over several models, or several backward passes, in one step.
 
@@ -62,6 +60,8 @@ class Runtime:
         link_bandwidth: Bytes a second each way, also as "12GB/s". On a GPU it replaces the
             measured rate; on the CPU it paces the copy threads.
         recompute: False turns recomputation off.
+        plan: A plan file. It is followed once the first step has shown that it matches. If it does
+            not, there is a warning, and a new plan is made.
 
     Raises:
         ValueError, TypeError: An option is malformed. The message names it.
@@ -74,14 +74,14 @@ class Runtime:
         host_budget: Amount = None,
         link_bandwidth: Amount = None,
         recompute: bool = True,
+        plan: PathText | None = None,
     ) -> None:
-        if not isinstance(recompute, bool):
-            raise TypeError(f"ebbtide: recompute: expected True or False, not {recompute!r}")
         self._core = _native.RuntimeCore(
-            _checked("budget", budget),
-            _checked("host_budget", host_budget),
-            _checked("link_bandwidth", link_bandwidth),
-            recompute,
+            checked_amount("budget", budget),
+            checked_amount("host_budget", host_budget),
+            checked_amount("link_bandwidth", link_bandwidth),
+            checked_flag("recompute", recompute),
+            b"" if plan is None else checked_path("plan", plan),
         )
         self._make_alike = functools.partial(
             Runtime,
@@ -89,6 +89,7 @@ class Runtime:
             host_budget=host_budget,
             link_bandwidth=link_bandwidth,
             recompute=recompute,
+            plan=plan,
         )
         self._optimizers = OptimizerWatch(self._core)
 
@@ -103,6 +104,17 @@ class Runtime:
         """What the last step did."""
         native = self._core.stats()
         return Stats(**{f.name: getattr(native, f.name) for f in dataclasses.fields(Stats)})
+
+    def graph(self, *models: torch.nn.Module) -> Graph:
+        """The last step that was recorded, with its plan and what was measured of it.
+
+        Its ops are named after the submodules of `models`. Raises RuntimeError before any backward.
+        """
+        weights = []
+        for model in models:
+            require_module("Runtime.graph", model)
+            weights += named_weights(model, type(model).__name__ if len(models) > 1 else "")
+        return Graph(self._core.last_step(weights))
 
     def __reduce__(self) -> tuple[Callable[[], "Runtime"], tuple[Any, ...]]:
         """A copy has the same options, and learns afresh."""

@@ -13,3 +13,7 @@ def tensors_in(value: object, depth: int = 0) -> Iterator[torch.Tensor]:
     elif depth < _DEEPEST_NESTING and isinstance(value, list | tuple | Mapping):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(item, depth + 1)
+
+
+def named_weights(module: torch.nn.Module, prefix: str = "") -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(prefix), *module.named_buffers(prefix)]

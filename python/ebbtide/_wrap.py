@@ -4,18 +4,13 @@ from torch import nn
 
 from ebbtide import _native
 from ebbtide._forward import Forward
-from ebbtide._runtime import Amount, Runtime, Stats
+from ebbtide._graph import Graph
+from ebbtide._options import Amount, PathText, require_module
+from ebbtide._runtime import Runtime, Stats
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 TargetT = TypeVar("TargetT")
 Mark = Literal["keep", "offload", "never_recompute"]
-
-
-def _require_module(function: str, model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"ebbtide.{function}: expected a torch.nn.Module, not {type(model).__name__}"
-        )
 
 
 def wrap(
@@ -25,15 +20,20 @@ def wrap(
     host_budget: Amount = None,
     link_bandwidth: Amount = None,
     recompute: bool = True,
+    plan: PathText | None = None,
 ) -> ModuleT:
     """Puts the model under a memory budget, and returns the same object.
 
     A step opens when its forward is entered with gradients on, and covers the loss and backward.
     The options are those of `Runtime`. Wrapping again replaces them.
     """
-    _require_module("wrap", model)
+    require_module("wrap", model)
     runtime = Runtime(
-        budget, host_budget=host_budget, link_bandwidth=link_bandwidth, recompute=recompute
+        budget,
+        host_budget=host_budget,
+        link_bandwidth=link_bandwidth,
+        recompute=recompute,
+        plan=plan,
     )
     unwrap(model)
     Forward.install(model).runtime = runtime
@@ -42,7 +42,7 @@ def wrap(
 
 def unwrap(model: ModuleT) -> ModuleT:
     """Undoes `wrap`, if it was done, and returns the model. Existing graphs stay usable."""
-    _require_module("unwrap", model)
+    require_module("unwrap", model)
     forward = Forward.find(model)
     if forward is not None and forward.runtime is not None:
         forward.runtime._core.close()
@@ -51,13 +51,24 @@ def unwrap(model: ModuleT) -> ModuleT:
     return model
 
 
-def stats(model: nn.Module) -> Stats:
-    """What the wrapped model's last step did."""
-    _require_module("stats", model)
+def _runtime_of(function: str, model: nn.Module) -> Runtime:
+    require_module(function, model)
     forward = Forward.find(model)
     if forward is None or forward.runtime is None:
-        raise ValueError("ebbtide.stats: this module is not wrapped; pass what wrap() was given")
-    return forward.runtime.stats()
+        raise ValueError(
+            f"ebbtide.{function}: this module is not wrapped; pass what wrap() was given"
+        )
+    return forward.runtime
+
+
+def stats(model: nn.Module) -> Stats:
+    """What the wrapped model's last step did."""
+    return _runtime_of("stats", model).stats()
+
+
+def graph(model: nn.Module) -> Graph:
+    """The wrapped model's last recorded step, with its plan and what was measured of it."""
+    return _runtime_of("graph", model).graph(model)
 
 
 def mark(target: TargetT, how: Mark | None) -> TargetT:

@@ -1,0 +1,66 @@
+"""Predicts the full-size workloads' largest batches, and checks the method on the CPU."""
+
+import argparse
+import functools
+import time
+
+import torch
+
+import ebbtide
+from measure import Trainer
+from paired import MODELS
+from workloads import WORKLOADS
+
+CARDS = {
+    "RandLA-Net": ("rtx-2070-super", "6.8GiB"),
+    "BERT": ("rtx-3060", "11GiB"),
+    "BigGAN": ("v100-16gb", "14GiB"),
+    "Marian": ("v100-16gb", "14GiB"),
+}
+STEPS = 3
+
+
+def predict(model: str) -> ebbtide.Fit:
+    with torch.device("meta"):
+        workload = WORKLOADS[MODELS[model]]("full", device="meta")
+    card, budget = CARDS[model]
+    return ebbtide.max_batch(
+        workload.as_module(), workload.make_inputs, card, budget=budget, host_budget="12GiB"
+    )
+
+
+def check_on_cpu(name: str, size: str) -> dict[str, float]:
+    """Trains at the predicted batches, and sets measured peaks against budget and prediction."""
+    make = functools.partial(WORKLOADS[name], size)  # type: ignore[arg-type]
+    budget_bytes = max(Trainer(make).run(2).peak_bytes)
+    workload = make()
+    module = workload.as_module()
+    fit = ebbtide.max_batch(module, workload.make_inputs, "cpu", budget=budget_bytes)
+    figures: dict[str, float] = {"plain batch": fit.plain, "planned batch": fit.planned}
+    for kind, batch_size in [("plain", fit.plain), ("planned", fit.planned)]:
+        inputs = workload.make_inputs(batch_size)
+        graph = ebbtide.trace(module, *inputs, optimizer="adam", device="cpu", budget=budget_bytes)
+        predicted_bytes = graph.report().to_dict()["predicted"]["peak_bytes"]
+        options = {"budget": budget_bytes} if kind == "planned" else None
+        peaks = Trainer(functools.partial(make, batch_size), options).run(STEPS).peak_bytes
+        figures[f"{kind} peak / budget"] = max(peaks) / budget_bytes
+        figures[f"{kind} peak / predicted"] = peaks[-1] / predicted_bytes
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--check", action="store_true", help="train the small sizes on the CPU")
+    arguments = parser.parse_args()
+    for model in arguments.models:
+        start = time.perf_counter()
+        if arguments.check:
+            figures = check_on_cpu(MODELS[model], "small")
+            print(model, "; ".join(f"{name} {round(value, 3)}" for name, value in figures.items()))
+        else:
+            print(f"{model}: {predict(model)} in {time.perf_counter() - start:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    main()

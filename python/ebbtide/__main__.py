@@ -1,0 +1,5 @@
+import sys
+
+from ebbtide._command import main
+
+sys.exit(main())

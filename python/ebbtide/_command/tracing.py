@@ -1,0 +1,130 @@
+"""`ebbtide trace` and `ebbtide max-batch`."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterator
+
+from ebbtide import _native
+from ebbtide._command.target import HELP, Target, TargetError, load_target
+from ebbtide._errors import TraceError
+from ebbtide._graph import Graph
+from ebbtide._offline.max_batch import BatchTracer, Fit, max_batch
+from ebbtide._offline.trace import StepTracer, undisturbed
+from ebbtide._offline.update import FACTORIES
+from ebbtide._options import make_request
+
+AddParser = Callable[..., argparse.ArgumentParser]
+
+
+def _batch_size(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
+    return int(text)
+
+
+def _size(text: str) -> str:
+    if text.isdecimal() and 0 < int(text) < 1024:
+        raise argparse.ArgumentTypeError(f"{text!r} is ambiguous; add a unit, as in {text}GiB")
+    return text
+
+
+def _add_common(add_parser: AddParser, name: str, purpose: str) -> argparse.ArgumentParser:
+    parser = add_parser(
+        name,
+        help=purpose,
+        description=f"{purpose[0].upper()}{purpose[1:]}.",
+        epilog=HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("target", metavar="TARGET", help="module:function that builds the model; see below")
+    add("--device", metavar="NAME", help="a name from `ebbtide devices`, or a profile file")
+    add("--budget", type=_size, metavar="SIZE", help="default: the device's usable memory")
+    add("--host-budget", type=_size, metavar="SIZE", help="0 turns offload off; default: 8GiB")
+    add("--optimizer", choices=[*FACTORIES, "none"], help="default: the target's, or else adam")
+    add("--autocast", choices=["float16", "bfloat16"], help="mixed precision")
+    add("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def add_commands(add_parser: AddParser) -> None:
+    trace = _add_common(add_parser, "trace", "record a model's training step from shapes alone")
+    trace.add_argument("--batch", type=_batch_size, required=True, metavar="N", help="its size")
+    trace.add_argument("-o", "--output", default="step.json", metavar="FILE", help="%(default)s")
+    trace.set_defaults(run=_trace)
+    search = _add_common(add_parser, "max-batch", "predict the largest batch, plain and planned")
+    search.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    search.set_defaults(run=_max_batch)
+
+
+@contextlib.contextmanager
+def _using_target(given: argparse.Namespace) -> Iterator[Target]:
+    """What the user's code prints goes to stderr, and what it raises is bad input."""
+    with contextlib.redirect_stdout(sys.stderr):
+        target = load_target(given.target)
+        if given.optimizer:
+            target.optimizer = None if given.optimizer == "none" else given.optimizer
+        target.autocast = given.autocast or target.autocast
+        try:
+            yield target
+        except TraceError:
+            raise
+        except Exception as error:
+            kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
+            raise TargetError(f"{kind}{error}") from error
+
+
+def _trace(given: argparse.Namespace) -> int:
+    request = make_request(given.device, given.budget, given.host_budget)
+    with _using_target(given) as target, undisturbed():
+        how = target.loss_fn, target.optimizer, target.autocast
+        tracer = StepTracer(target.model, *how, is_for_cpu=request.is_for_cpu)
+        step = BatchTracer(tracer, target.make_inputs)(given.batch)
+    step.set_limits(request)
+    Graph(step).save(given.output)
+    if given.json:
+        print(json.dumps({"output": given.output, "ops": step.op_count}))
+    else:
+        print(f"Wrote {step.op_count} ops to {given.output}, for `ebbtide plan`.")
+    return 0
+
+
+def _describe(fit: Fit) -> str:
+    budget = _native.format_bytes(fit.budget_bytes)
+    if fit.planned == 0:
+        return (
+            f"Does not fit: not even a batch of 1 is predicted to fit in {budget}.\n"
+            "To see why, run `ebbtide trace` with --batch 1, and then `ebbtide plan`."
+        )
+    lines = [
+        f"Predicted largest batch in {budget}: {fit.plain} as it is, {fit.planned} with Ebbtide.",
+        f"The host budget is {_native.format_bytes(fit.host_budget_bytes)}. "
+        f"With every saved tensor away it would be {fit.floor}.",
+    ]
+    if fit.is_extrapolated:
+        lines.append("The model's ops grow with the batch, so these extend smaller batches' line.")
+    return "\n".join(lines)
+
+
+def _max_batch(given: argparse.Namespace) -> int:
+    # Before the model is built, which may take long.
+    make_request(given.device, given.budget, given.host_budget)
+    if given.device is None and given.budget is None:
+        raise ValueError("give --device or --budget; `ebbtide devices` lists the cards")
+    with _using_target(given) as target:
+        fit = max_batch(
+            target.model,
+            target.make_inputs,
+            given.device,
+            optimizer=target.optimizer,
+            loss_fn=target.loss_fn,
+            autocast=target.autocast,
+            budget=given.budget,
+            host_budget=given.host_budget,
+            progress=None if given.quiet else lambda line: print(f"ebbtide: {line}", flush=True),
+        )
+    print(json.dumps(dataclasses.asdict(fit)) if given.json else _describe(fit))
+    return 0 if fit.planned > 0 else 1

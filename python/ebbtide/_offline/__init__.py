@@ -1,0 +1,1 @@
+"""Answers from shapes alone: tracing, and the search for the largest batch."""

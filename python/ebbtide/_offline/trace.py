@@ -1,0 +1,158 @@
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ebbtide import _native
+from ebbtide._graph import Graph
+from ebbtide._offline.meta_mode import MetaMode, autocast_for_any_device
+from ebbtide._offline.twins import Twins
+from ebbtide._offline.update import OptimizerLike, measure_update
+from ebbtide._options import Amount, PathText, make_request, require_module
+from ebbtide._tensors import named_weights, tensors_in
+
+LossFunction = Callable[[Any], Tensor]
+Autocast = torch.dtype | str | bool | None
+
+
+def _autocast_type(autocast: Autocast) -> torch.dtype | None:
+    if autocast is None or autocast is False:
+        return None
+    for dtype in (torch.float16, torch.bfloat16):
+        if autocast is True or str(autocast).removeprefix("torch.") == str(dtype)[len("torch.") :]:
+            return dtype
+    raise ValueError(f"ebbtide: autocast: expected float16 or bfloat16, not {autocast!r}")
+
+
+def _own_loss(output: Any) -> Tensor:
+    """The output's `loss` if it has one, and otherwise the sum of all that needs gradients."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(loss, Tensor):
+        return loss
+    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
+        output = vars(output)
+    sums = [t.sum() if t.dim() else t for t in tensors_in(output) if t.requires_grad]
+    return functools.reduce(torch.add, sums) if sums else torch.zeros(())
+
+
+def _require_trainable(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(f"ebbtide.trace: loss_fn must return one number as a tensor, not {found}")
+    if not loss.requires_grad:
+        raise ValueError("ebbtide.trace: the loss needs no gradient, so there is nothing to train")
+    return loss
+
+
+def _name_modules(model: nn.Module, tracer: _native.Tracer) -> None:
+    """The hooks go with the model's stand-in attributes."""
+    names = ["(loss)"]
+
+    def enter(name: str, *_: object) -> None:
+        names.append(name)
+        tracer.set_module(name)
+
+    def leave(*_: object) -> None:
+        names.pop()
+        tracer.set_module(names[-1])
+
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(functools.partial(enter, name), prepend=True)
+            module.register_forward_hook(leave, always_call=True)
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Gradients are on, nothing is compiled, and the default generator is put back."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
+
+
+class StepTracer:
+    """Traces one model's training step, for any inputs. Use it `undisturbed`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction | None,
+        optimizer: OptimizerLike,
+        autocast: Autocast,
+        *,
+        is_for_cpu: bool,
+    ) -> None:
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(f"ebbtide: loss_fn: expected a function of the output, not {loss_fn!r}")
+        self._model = model
+        self._loss_fn = loss_fn or _own_loss
+        self._autocast_type = _autocast_type(autocast)
+        self._is_for_cpu = is_for_cpu
+        self._update = measure_update(model, optimizer, is_for_cpu=is_for_cpu)
+
+    def trace(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _native.Step:
+        model, twins = self._model, Twins()
+        args = tuple(map(twins.of_all, args))
+        kwargs = {name: twins.of_all(value) for name, value in kwargs.items()}
+        with twins.in_place_of(model), autocast_for_any_device():
+            weights = named_weights(model)
+            inputs = list(tensors_in((args, kwargs)))
+            tracer = _native.Tracer(self._is_for_cpu, [weight for _, weight in weights], inputs)
+            with contextlib.closing(tracer), MetaMode(twins):
+                _name_modules(model, tracer)
+                dtype = self._autocast_type
+                with torch.autocast("cpu", dtype, enabled=dtype is not None):
+                    loss = _require_trainable(self._loss_fn(model(*args, **kwargs)))
+                loss.backward()
+                step = tracer.finish(weights)
+        if self._update is not None:
+            _native.add_update(step, *self._update)
+        return step
+
+
+def trace(
+    model: nn.Module,
+    /,
+    *inputs: Any,
+    loss_fn: LossFunction | None = None,
+    optimizer: OptimizerLike = None,
+    autocast: Autocast = None,
+    device: PathText | None = None,
+    budget: Amount = None,
+    host_budget: Amount = None,
+    kwargs: Mapping[str, Any] | None = None,
+    **keyword_inputs: Any,
+) -> Graph:
+    """Records one training step as CUDA would run it, from shapes alone.
+
+    It needs no GPU and no activation memory, and leaves the model as it was.
+
+    Args:
+        model: On the CPU or the meta device, in the mode that it will train in.
+        inputs: Given to the model, as are further keywords.
+        loss_fn: From the model's output to the loss. Default: the output's `loss`, or its sum.
+        optimizer: A name such as "adam", an optimizer or a list of them, or a function from
+            parameters to one. Its state and its update are counted.
+        autocast: torch.float16 or torch.bfloat16.
+        device: The default for `Graph.report`. With "cpu", the graph is the CPU's.
+        budget, host_budget: Saved with the graph, as defaults for its reports.
+        kwargs: Keyword inputs whose names are taken by the options here.
+
+    Raises:
+        TraceError: The step depends on the contents of a tensor. The message names the op.
+    """
+    require_module("trace", model)
+    request = make_request(device, budget, host_budget)
+    with undisturbed():
+        tracer = StepTracer(model, loss_fn, optimizer, autocast, is_for_cpu=request.is_for_cpu)
+        step = tracer.trace(inputs, {**(kwargs or {}), **keyword_inputs})
+    step.set_limits(request)
+    return Graph(step, device)
