@@ -38,6 +38,20 @@ void require_same_graph(const SavedPlan& saved, const Graph& graph) {
   }
 }
 
+/// A trace holds the step's inputs throughout. The real program may leave that to autograd.
+void hold_inputs(Plan& plan, const Graph& graph) {
+  std::vector<bool> is_held(graph.values.size());
+  for (const ValueId id : plan.held) {
+    if (id >= 0 && id < graph.value_count()) is_held[id] = true;
+  }
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    const Value& value = graph.values[id];
+    if (value.producer != kNone || value.saved_until == kNone || is_held[id]) continue;
+    plan.held.push_back(id);
+    plan.actions.push_back({graph.op_count(), ActionKind::kFree, id});
+  }
+}
+
 }  // namespace
 
 SavedPlan to_saved_plan(const Graph& graph, Plan plan) {
@@ -56,6 +70,8 @@ SavedPlan to_saved_plan(const Graph& graph, Plan plan) {
 Plan adopt(const SavedPlan& saved, const Problem& problem) {
   require_same_graph(saved, problem.graph);
   Plan plan = saved.plan;
+  if (assess(problem, plan).empty()) return plan;
+  hold_inputs(plan, problem.graph);
   if (const std::string fault = assess(problem, plan); !fault.empty()) {
     throw std::invalid_argument("it cannot be carried out here: " + fault);
   }

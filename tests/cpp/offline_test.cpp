@@ -107,7 +107,7 @@ TEST(Report, TellsEachSavedValuesDecision) {
   for (const Decision& each : decisions_of(report.problem.graph, report.plan.value_or(Plan()))) {
     decisions.push_back(std::to_string(each.value) + " " + name_of(each.kind));
   }
-  EXPECT_THAT(decisions, testing::ElementsAre("1 recompute", "2 keep", "3 keep"));
+  EXPECT_THAT(decisions, testing::ElementsAre("1 recompute", "2 keep", "3 keep", "4 keep"));
 }
 
 TEST(Report, NamesCannotCommandATerminal) {

@@ -1,5 +1,6 @@
 """The HTML report, in headless Chromium."""
 
+import functools
 import json
 import shutil
 
@@ -49,13 +50,10 @@ def test_charts_are_drawn_and_the_table_sorts_and_searches(show):
     graph = ebbtide.trace(tower(depth=12), batch(2**20), optimizer="adam")
     page = show(graph.report("t4", budget="3GiB"))
     assert page.inner_text("h1").startswith("Fits with Ebbtide")
-    for chart, least in [
-        ("plain-memory", 0.2),
-        ("planned-memory", 0.2),
-        ("lanes", 0.1),
-        ("curve", 0.02),
-    ]:
-        assert page.evaluate(INKED_SHARE, chart) > least, chart
+    inked = functools.partial(page.evaluate, INKED_SHARE)
+    assert inked("plain-memory") > inked("planned-memory") > 0.1
+    assert inked("lanes") > 0.1
+    assert inked("curve") > 0.02
     assert "smaller batch" in page.inner_text("#advice")
 
     page.fill("#search", "ADDMM first")

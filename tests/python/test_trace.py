@@ -231,8 +231,9 @@ def test_the_traced_cpu_graph_is_the_real_steps(as_json):
         return [op["name"] for op in document["ops"]], kept
 
     model = tower(lambda _, x: functional.dropout(x.relu_(), 0.1))
-    traced = ebbtide.trace(model, batch(), loss_fn=lambda y: y.square().mean(), device="cpu")
-    plain_step(ebbtide.wrap(model, budget="1GiB"))
+    x = batch()
+    traced = ebbtide.trace(model, x, loss_fn=lambda y: y.square().mean(), device="cpu")
+    ebbtide.wrap(model, budget="1GiB")(x).square().mean().backward()
     assert outline(as_json(traced)) == outline(as_json(ebbtide.graph(model)))
 
 
