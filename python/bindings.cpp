@@ -28,6 +28,11 @@ void run_without_gil(const std::function<void()>& wait) {
   wait();
 }
 
+void log_line(const std::string& line) {
+  const py::gil_scoped_acquire gil;
+  py::module_::import("logging").attr("getLogger")("ebbtide").attr("info")(line);
+}
+
 void bind_stats(py::module_& module) {
   py::class_<Stats>(module, "Stats")
       .def_readonly("peak_bytes", &Stats::peak_bytes)
@@ -70,9 +75,11 @@ void bind_runtime(py::module_& module) {
 
   py::class_<Open<Scope>>(module, "Scope")
       .def(py::init([](std::shared_ptr<RuntimeCore> core, Tensors weights, Tensors inputs,
-                       std::vector<std::shared_ptr<OptimizerState>> state, bool is_explicit) {
+                       std::vector<std::shared_ptr<OptimizerState>> state, bool is_sharded,
+                       bool is_explicit) {
         return Open<Scope>{std::make_unique<Scope>(
-            std::move(core), StepTensors{std::move(weights), std::move(inputs), std::move(state)},
+            std::move(core),
+            StepTensors{std::move(weights), std::move(inputs), std::move(state), is_sharded},
             is_explicit)};
       }))
       .def("close", [](Open<Scope>& scope, bool has_failed) {
@@ -100,6 +107,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace ebbtide::torch_ext;  // NOLINT(google-build-using-namespace)
   host_language() = {.throw_budget_error = &raise_budget_error,
                      .run_blocking = &run_without_gil,
+                     .log = &log_line,
                      .reports_optimizers = true};
   bind_stats(module);
   bind_runtime(module);

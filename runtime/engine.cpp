@@ -39,7 +39,7 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
           options_.shed_elsewhere),
       follower_(residency_, policy_, recorder_),
       navigator_(follower_, PlanSource(device, residency_, options_.limits, options_.saved_plan,
-                                       options_.warn)),
+                                       options_.warn, options_.note_plan)),
       // What can be offloaded is never in the way.
       coasting_(std::max(options_.limits.device_bytes / kCoastingAllowancesPerBudget,
                          residency_.transfer() == nullptr ? 0 : options_.limits.host_bytes / 2)) {}

@@ -23,6 +23,7 @@ struct EngineOptions {
   /// Followed in place of a new plan, for a step that it proves to suit.
   std::shared_ptr<const planner::SavedPlan> saved_plan;
   Warn warn = [](const std::string&) {};
+  NotePlan note_plan = [](const planner::Problem&, const planner::Plan&) {};
   /// Asked when the budget cannot be kept: going over it does less harm than stopping now would.
   std::function<bool()> may_exceed = [] { return false; };
   /// Asks whatever else shares the device to free this much. Returns whether anything went.

@@ -1,6 +1,7 @@
 #include "runtime/host_memory.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <fstream>
 #include <optional>
 #include <sstream>
@@ -52,7 +53,25 @@ void apply_limits(const fs::path& root, const CgroupFiles& files, fs::path group
   }
 }
 
+/// The number above zero that the variable starts with. Slurm writes "4(x2)".
+std::optional<std::int64_t> read_count(const char* variable) {
+  const char* text = std::getenv(variable);
+  std::int64_t count = 0;
+  if (text != nullptr && std::istringstream(text) >> count && count > 0) return count;
+  return std::nullopt;
+}
+
 }  // namespace
+
+std::int64_t ranks_on_host(std::int64_t device_count) {
+  for (const char* variable :
+       {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"}) {
+    if (const auto count = read_count(variable)) return *count;
+  }
+  // One Slurm task may start several ranks, or be one of them.
+  const std::int64_t own_ranks = std::min(read_count("WORLD_SIZE").value_or(1), device_count);
+  return std::max(own_ranks, read_count("SLURM_STEP_TASKS_PER_NODE").value_or(1));
+}
 
 HostMemory read_host_memory(const fs::path& root) {
   const auto total_kib = read_number(root / "proc/meminfo", "MemTotal:");

@@ -14,4 +14,8 @@ struct HostMemory {
 /// `root` is where /proc and /sys are found. Throws std::runtime_error without /proc/meminfo.
 HostMemory read_host_memory(const std::filesystem::path& root = "/");
 
+/// How many processes of this job share the host, going by what launchers put in the environment.
+/// Where they give only the job's size, it takes one process for each of `device_count`.
+std::int64_t ranks_on_host(std::int64_t device_count);
+
 }  // namespace ebbtide::runtime

@@ -86,8 +86,12 @@ void PlanSource::plan(KnownStep& step, std::int64_t opening_bytes, planner::Effo
   search(step, is_short ? planner::Effort::kQuick : effort);
   if (!step.plan) return;
   ++plans_made_;
-  if (step.is_ample || is_short) return;
-  step.steps_before_timing = effort == planner::Effort::kQuick ? kStepsBeforeTuningQuickPlan : 0;
+  if (!step.is_ample && !is_short) {
+    step.steps_before_timing = effort == planner::Effort::kQuick ? kStepsBeforeTuningQuickPlan : 0;
+  }
+  planner::Problem problem{std::move(step.recording.graph), profile(step), limits_};
+  const ScopeExit give_back([&] { step.recording.graph = std::move(problem.graph); });
+  note_plan_(problem, *step.plan);
 }
 
 bool PlanSource::adopt_saved_plan(KnownStep& step) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 
 #include "planner/planner.h"
@@ -10,17 +11,21 @@
 
 namespace ebbtide::runtime {
 
+/// Told of each new plan, and of the problem that it is for.
+using NotePlan = std::function<void(const planner::Problem&, const planner::Plan&)>;
+
 /// Makes the plan for a known step when the open step is about to follow it.
 class PlanSource {
  public:
   /// `saved` may be null.
   PlanSource(const Device& device, Residency& residency, planner::Limits limits,
-             std::shared_ptr<const planner::SavedPlan> saved, Warn warn)
+             std::shared_ptr<const planner::SavedPlan> saved, Warn warn, NotePlan note_plan)
       : device_(device),
         residency_(residency),
         limits_(limits),
         saved_(std::move(saved)),
-        warn_(std::move(warn)) {}
+        warn_(std::move(warn)),
+        note_plan_(std::move(note_plan)) {}
 
   /// Whether the step has been planned for about this much memory in use at its opening.
   [[nodiscard]] bool is_up_to_date(const KnownStep& step, std::int64_t opening_bytes) const;
@@ -48,6 +53,7 @@ class PlanSource {
   planner::Limits limits_;
   std::shared_ptr<const planner::SavedPlan> saved_;
   Warn warn_;
+  NotePlan note_plan_;
   std::int64_t plans_made_ = 0;
   double planning_seconds_ = 0;
   bool has_tried_saved_plan_ = false;

@@ -53,6 +53,7 @@ Value& Residency::supersede(Value& value, std::unique_ptr<Buffer> old_contents) 
   next.tick = value.tick;
   next.first_saved_tick = value.first_saved_tick;
   next.placement = value.placement;
+  next.is_foreign = value.is_foreign;
   next.is_weight = std::exchange(value.is_weight, false);
   next.counts_as_kept = std::exchange(value.counts_as_kept, false);
   next.is_with_program = std::exchange(value.is_with_program, false);

@@ -86,6 +86,9 @@ struct Value {
   bool is_arriving = false;
   /// A parameter: alive all step, so never watched.
   bool is_weight = false;
+  /// Not made by the step, or written with gradients off. It may be a weight that FSDP has
+  /// gathered.
+  bool is_foreign = false;
   /// Saved in this step, and not evicted so far.
   bool counts_as_kept = false;
 

@@ -7,9 +7,9 @@ add_library(ebbtide_torch SHARED
   session.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp
   # The rest.
   accelerator_device.cpp allocator_watch.cpp budget_message.cpp drivers.cpp managed_device.cpp
-  op_forecast.cpp op_work.cpp runtime.cpp save_interception.cpp settings.cpp sliced_op.cpp
-  state_finder.cpp step_export.cpp trace/kernel_choices.cpp trace/shape_device.cpp trace/tracer.cpp
-  trace/workspace.cpp trace/autocast_rules.cpp)
+  op_forecast.cpp op_work.cpp profiled_transfer.cpp runtime.cpp save_interception.cpp settings.cpp
+  sliced_op.cpp state_finder.cpp step_export.cpp trace/kernel_choices.cpp trace/shape_device.cpp
+  trace/tracer.cpp trace/workspace.cpp trace/autocast_rules.cpp)
 add_library(Ebbtide::torch ALIAS ebbtide_torch)
 ebbtide_configure(ebbtide_torch)
 ebbtide_optimize_as_one(ebbtide_torch)

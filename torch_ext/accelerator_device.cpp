@@ -38,6 +38,8 @@ class AcceleratorDevice final : public ManagedDevice {
         streams_(device.type()),
         home_(streams_.getStream(device)) {}
 
+  [[nodiscard]] int count() const override { return streams_.deviceCount(); }
+
   std::int64_t total_bytes() override {
     return static_cast<std::int64_t>(allocator_->getMemoryInfo(torch_device().index()).second);
   }

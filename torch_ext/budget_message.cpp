@@ -42,6 +42,16 @@ BudgetError explain(const Shortfall& shortfall) {
     if (!shortfall.limits.recompute) message += "; recompute=True";
     if (2 * model_bytes > shortfall.limits.device_bytes) message += "; " + model_advice;
     message += ".";
+    if (shortfall.is_in_optimized_torchscript) {
+      message +=
+          "\nTorchScript's optimizer joins ops into one node, inside which nothing can be evicted. "
+          "Turn it off with torch::jit::setGraphExecutorOptimize(false), or in Python with "
+          "torch.jit.optimized_execution(False).";
+    } else if (shortfall.is_inside_one_node) {
+      message +=
+          "\nIf this is inside a compiled graph or a custom Function: nothing that it saves can be "
+          "evicted until it returns. Compile each block, not the whole model.";
+    }
   }
   return {message, minimum_bytes};
 }

@@ -21,6 +21,9 @@ struct Shortfall {
   std::string activity;
   /// The optimizer went over, and was let finish.
   bool is_update = false;
+  bool is_in_optimized_torchscript = false;
+  /// In forward with gradients off, as compiled graphs and custom Functions run.
+  bool is_inside_one_node = false;
 };
 
 /// Says what sets the floor, what is known to be needed, and what would help.

@@ -94,6 +94,9 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
 
   describe_call(site);
   engine.begin_op(call_);
+  if (!c10::GradMode::is_enabled()) {
+    for (runtime::Value* written : call_.writes) written->is_foreign = true;
+  }
   // Replays and copies of old contents, which the program knows nothing of, must read first.
   if (!call_.writes.empty()) device.follow_home_stream();
 
@@ -186,6 +189,9 @@ void CapturedOp::describe_call(const OpSite& site) {
     const bool is_managed =
         !tensor.unsafeGetTensorImpl()->is_wrapped_number() && session_->holdings().manages(tensor);
     runtime::Value* value = is_managed ? &session_->value_of(tensor) : nullptr;
+    if (value != nullptr && session_->is_sharded() && (value->is_weight || value->is_foreign)) {
+      call_.is_replayable = false;
+    }
     if (value != nullptr && place.is_written) add_once(call_.writes, *value);
     if (place.is_written && !place.is_statistic) {
       // An out= argument may be resized, and a weight's history is not the step's to keep.

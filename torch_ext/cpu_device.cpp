@@ -19,7 +19,7 @@ class CpuDevice final : public ManagedDevice {
 
   std::int64_t total_bytes() override { return runtime::read_host_memory().total_bytes; }
   std::int64_t default_budget_bytes() override {
-    return runtime::read_host_memory().available_bytes / 10 * 9;
+    return runtime::read_host_memory().available_bytes / 10 * 9 / runtime::ranks_on_host(1);
   }
 
   std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,

@@ -19,6 +19,8 @@ struct StepTensors {
   std::vector<at::Tensor> inputs;
   /// Other models' may be among them.
   std::vector<std::shared_ptr<OptimizerState>> optimizer_states;
+  /// Weights may be freed and gathered again in mid-step, as FSDP does.
+  bool is_sharded = false;
 };
 
 /// The memory that no eviction can free: weights, their gradients and their optimizer state.

@@ -4,6 +4,7 @@
 #include <ebbtide/budget_error.h>
 
 #include <functional>
+#include <string>
 
 namespace ebbtide::torch_ext {
 
@@ -14,6 +15,8 @@ struct HostLanguage {
   void (*run_blocking)(const std::function<void()>&) = [](const std::function<void()>& wait) {
     wait();
   };
+  /// Takes a line for the program's log, if it has one.
+  void (*log)(const std::string&) = nullptr;
   /// It says when an optimizer steps, and what its state is.
   bool reports_optimizers = false;
 };

@@ -64,6 +64,8 @@ class ManagedDevice : public runtime::Device {
   }
   void set_relieve(Relieve relieve) { relieve_ = std::move(relieve); }
 
+  /// Of this type, on this host.
+  [[nodiscard]] virtual int count() const { return 1; }
   virtual std::int64_t total_bytes() = 0;
   virtual std::int64_t default_budget_bytes() = 0;
   /// Null, after a warning, if this device cannot offload.

@@ -52,7 +52,12 @@ at::Tensor RecordedOp::make_tensor(const Slot& slot, std::span<runtime::Buffer* 
   if (slot.source == Slot::Source::kLiteral) return slot.literal;
   at::Tensor tensor;
   if (slot.source == Slot::Source::kInput) {
-    tensor = slot.view.over(storage_of(*inputs[slot.input_or_bytes]));
+    c10::Storage storage = storage_of(*inputs[slot.input_or_bytes]);
+    TORCH_CHECK(
+        slot.view.fits(storage), "ebbtide: ", traits_.name,
+        " cannot be recomputed, because the memory of one of its inputs has been freed with "
+        "resize_. Pass recompute=False.");
+    tensor = slot.view.over(std::move(storage));
   } else {
     std::unique_ptr<runtime::Buffer> fresh = device_.allocate(slot.input_or_bytes);
     tensor = slot.view.over(storage_of(*fresh));

@@ -1,4 +1,5 @@
 #include <ebbtide/runtime.h>
+#include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
 
 #include <exception>
@@ -8,6 +9,33 @@
 #include "torch_ext/runtime_core.h"
 
 namespace ebbtide {
+namespace {
+
+torch_ext::NamedWeights named_weights(const torch::nn::Module& module) {
+  torch_ext::NamedWeights weights;
+  for (const auto& item : module.named_parameters()) weights.emplace_back(item.key(), item.value());
+  for (const auto& item : module.named_buffers()) weights.emplace_back(item.key(), item.value());
+  return weights;
+}
+
+torch_ext::NamedWeights named_weights(const torch::jit::Module& module) {
+  torch_ext::NamedWeights weights;
+  for (const auto& item : module.named_parameters()) weights.emplace_back(item.name, item.value);
+  for (const auto& item : module.named_buffers()) weights.emplace_back(item.name, item.value);
+  return weights;
+}
+
+template <typename Module>
+std::unique_ptr<torch_ext::Scope> call_into(const Module& module,
+                                            const std::shared_ptr<torch_ext::RuntimeCore>& core) {
+  if (!c10::GradMode::is_enabled()) return nullptr;
+  torch_ext::StepTensors tensors;
+  for (const at::Tensor& weight : module.parameters()) tensors.weights.push_back(weight);
+  for (const at::Tensor& buffer : module.buffers()) tensors.weights.push_back(buffer);
+  return std::make_unique<torch_ext::Scope>(core, std::move(tensors), false);
+}
+
+}  // namespace
 
 Runtime::Runtime(const Options& options)
     : core_(std::make_shared<torch_ext::RuntimeCore>(torch_ext::Settings(options))) {}
@@ -17,12 +45,12 @@ Stats Runtime::stats() const {
 }
 
 void Runtime::save_graph(const std::filesystem::path& path, const torch::nn::Module* named) const {
-  torch_ext::NamedWeights weights;
-  if (named != nullptr) {
-    for (const auto& all : {named->named_parameters(), named->named_buffers()}) {
-      for (const auto& item : all) weights.emplace_back(item.key(), item.value());
-    }
-  }
+  const auto weights = named == nullptr ? torch_ext::NamedWeights() : named_weights(*named);
+  planner::write_text_file(path, planner::graph_text(core_->last_step(weights)));
+}
+
+void Runtime::save_graph(const std::filesystem::path& path, const torch::jit::Module* named) const {
+  const auto weights = named == nullptr ? torch_ext::NamedWeights() : named_weights(*named);
   planner::write_text_file(path, planner::graph_text(core_->last_step(weights)));
 }
 
@@ -30,16 +58,14 @@ void Runtime::close() const {
   core_->close();
 }
 
-Runtime::Step::Step(const Runtime& runtime, const torch::nn::Module* module)
-    : exceptions_at_entry_(std::uncaught_exceptions()) {
-  torch_ext::StepTensors tensors;
-  if (module != nullptr) {
-    if (!c10::GradMode::is_enabled()) return;
-    tensors.weights = module->parameters();
-    for (at::Tensor& buffer : module->buffers()) tensors.weights.push_back(std::move(buffer));
-  }
-  scope_ = std::make_unique<torch_ext::Scope>(runtime.core_, std::move(tensors), module == nullptr);
-}
+Runtime::Step::Step(const Runtime& runtime)
+    : scope_(std::make_unique<torch_ext::Scope>(runtime.core_, torch_ext::StepTensors(), true)) {}
+
+Runtime::Step::Step(const Runtime& runtime, const torch::nn::Module& module)
+    : scope_(call_into(module, runtime.core_)) {}
+
+Runtime::Step::Step(const Runtime& runtime, const torch::jit::Module& module)
+    : scope_(call_into(module, runtime.core_)) {}
 
 Runtime::Step::~Step() {
   if (scope_ && std::uncaught_exceptions() > exceptions_at_entry_) scope_->fail();

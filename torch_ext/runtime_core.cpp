@@ -98,6 +98,7 @@ Stats RuntimeCore::stats() {
 
 planner::Step RuntimeCore::last_step(const NamedWeights& weights) {
   const std::shared_ptr<Session> session = settled_session();
+  TORCH_CHECK(!is_disabled(), "ebbtide: there is no graph, because EBBTIDE_DISABLE is set");
   TORCH_CHECK(session, kNoGraphYet);
   const Session::Lock lock(*session);
   return session->last_step(modules_of(weights));
@@ -151,6 +152,7 @@ Scope::Scope(std::shared_ptr<RuntimeCore> core, StepTensors tensors, bool is_exp
       is_explicit_(is_explicit),
       thread_(&ThreadState::find_or_make()),
       fork_count_(fork_count()) {
+  if (core_->is_disabled()) return;
   static std::once_flag once;
   std::call_once(once, [] {
     install_op_capture();

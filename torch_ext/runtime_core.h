@@ -25,6 +25,7 @@ class RuntimeCore {
   /// Of the last step that was recorded. Throws c10::Error if there is none.
   planner::Step last_step(const NamedWeights& weights);
   [[nodiscard]] bool is_tracing() const { return settings_.traced_kind.has_value(); }
+  [[nodiscard]] bool is_disabled() const { return settings_.is_disabled; }
   /// Ends the open step, if there is one, whether or not its graph has been used.
   void close();
 

@@ -5,11 +5,13 @@
 
 #include <utility>
 
+#include "planner/report/plan_line.h"
 #include "runtime/host_memory.h"
 #include "torch_ext/budget_message.h"
 #include "torch_ext/fork_count.h"
 #include "torch_ext/host_language.h"
 #include "torch_ext/op_work.h"
+#include "torch_ext/profiled_transfer.h"
 #include "torch_ext/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -24,6 +26,10 @@ thread_local Session* innermost_locked = nullptr;
 
 void warn(const std::string& message) {
   TORCH_WARN("ebbtide: ", message);
+}
+
+void log_plan(const planner::Problem& problem, const planner::Plan& plan) {
+  if (host_language().log != nullptr) host_language().log(planner::plan_line(problem, plan));
 }
 
 const at::TensorBase* trained_leaf_under(const at::Tensor& tensor) {
@@ -45,7 +51,8 @@ planner::Limits limits_for(const Settings& settings, ManagedDevice& device) {
   if (const auto& host = settings.host_budget) {
     limits.host_bytes = host->bytes(host->is_share ? runtime::read_host_memory().total_bytes : 0);
   } else if (!device.torch_device().is_cpu()) {
-    limits.host_bytes = runtime::read_host_memory().available_bytes / 2;
+    limits.host_bytes =
+        runtime::read_host_memory().available_bytes / 2 / runtime::ranks_on_host(device.count());
   }
   return limits;
 }
@@ -92,7 +99,9 @@ Session::Session(const Settings& settings, c10::Device device,
                  std::function<bool(std::int64_t)> shed_elsewhere)
     : device_(make_device(settings, device)),
       limits_(limits_for(settings, *device_)),
-      engine_(*device_, limits_.host_bytes > 0 ? device_->make_transfer(settings, warn) : nullptr,
+      engine_(*device_,
+              limits_.host_bytes > 0 ? named_in_profiler(device_->make_transfer(settings, warn))
+                                     : nullptr,
               engine_options(settings, std::move(shed_elsewhere))),
       holdings_(*device_),
       state_finder_(holdings_),
@@ -110,6 +119,7 @@ runtime::EngineOptions Session::engine_options(const Settings& settings,
           .sees_allocations = !device_->is_accelerator(),
           .saved_plan = settings.saved_plan,
           .warn = warn,
+          .note_plan = log_plan,
           .may_exceed = may_exceed,
           .shed_elsewhere = std::move(shed_elsewhere)};
 }
@@ -122,6 +132,7 @@ void Session::enter_scope(const StepTensors& tensors, bool is_explicit) {
   // A checkpoint region calls the model again in backward. That is the same step, unless the step
   // began in such a call: then nothing else will end it.
   if ((is_explicit || is_step_stale_) && (!is_in_backward() || has_begun_in_backward_)) close();
+  is_sharded_ = tensors.is_sharded;
   if (!is_in_step_) {
     has_begun_in_backward_ = is_in_backward();
     begin_step(tensors);
@@ -265,7 +276,9 @@ runtime::Value& Session::value_of(const at::Tensor& tensor) {
     engine_.note_late_bytes(device_->charge(tensor.storage()));
     device_->take_in(tensor.storage());
   }
-  return adopt(tensor, is_weight);
+  runtime::Value& value = adopt(tensor, is_weight);
+  value.is_foreign = true;
+  return value;
 }
 
 runtime::Value& Session::adopt(const at::Tensor& tensor, bool is_weight) {
@@ -323,14 +336,51 @@ Stats Session::stats() {
   return stats;
 }
 
+const runtime::KnownStep& Session::last_known_step() const {
+  const runtime::KnownStep* known = engine_.plan_cache().newest();
+  TORCH_CHECK(known != nullptr, kNoGraphYet);
+  return *known;
+}
+
+planner::Step Session::last_step(const ModuleNames& names) {
+  const runtime::KnownStep& known = last_known_step();
+  planner::Step step = to_step(known.recording, names);
+  const Holdings::Totals totals = holdings_.totals();
+  step.kind = device_->kind();
+  step.weight_bytes = totals.weight_bytes;
+  step.optimizer_bytes = totals.optimizer_bytes;
+  if (!known.planned_opening_bytes) {
+    // The next step will open with the state that the optimizer has made since.
+    for (planner::Op& op : step.graph.ops) {
+      op.background_bytes +=
+          std::max<std::int64_t>(totals.optimizer_bytes - opening_optimizer_bytes_, 0);
+    }
+  }
+  step.budget_bytes = limits_.device_bytes;
+  step.host_budget_bytes = 0;
+  step.recompute = limits_.recompute;
+  planner::Run& run =
+      step.run.emplace(planner::Run{.plan = known.plan, .measured = engine_.meter().last()});
+  if (runtime::TransferBackend* transfer = engine_.residency().transfer()) {
+    step.host_budget_bytes = limits_.host_bytes;
+    run.device.link_bytes_per_second = transfer->bytes_per_second() / known.link_slowdown;
+    run.device.is_link_duplex = transfer->is_duplex();
+    run.measured->stall_seconds = transfer->stall_seconds();
+  }
+  run.measured->level_bytes.resize(step.graph.ops.size());
+  return step;
+}
+
 void Session::fail(const runtime::OverBudget& cause, std::string activity) {
   if (is_in_step_ && open_scopes_ == 0 && !is_in_backward()) {
     activity += " after forward (a step lasts until its graph has been used or dropped)";
   }
   has_failed_ = is_step_stale_ = is_in_step_;
   spend_all_groups();
-  const BudgetError error = explain(
-      {limits_, holdings_.totals(), cause.used_bytes, cause.wanted_bytes, std::move(activity)});
+  const BudgetError error =
+      explain({limits_, holdings_.totals(), cause.used_bytes, cause.wanted_bytes,
+               std::move(activity), false, is_in_optimized_torchscript(),
+               open_scopes_ > 0 && !c10::GradMode::is_enabled() && !is_in_backward()});
   host_language().throw_budget_error(error);
   throw error;
 }

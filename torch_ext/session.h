@@ -79,6 +79,7 @@ class Session {
   void release(runtime::Save* save, std::shared_ptr<SaveGroup> group);
 
   [[nodiscard]] runtime::Engine& engine() { return engine_; }
+  [[nodiscard]] bool is_sharded() const { return is_sharded_; }
   [[nodiscard]] Holdings& holdings() { return holdings_; }
   /// The value in this managed tensor's storage. One that is new to the step is charged.
   runtime::Value& value_of(const at::Tensor& tensor);
@@ -133,6 +134,7 @@ class Session {
   std::atomic<bool> finds_state_ = false;
   /// The next call into the model starts a new step.
   bool is_step_stale_ = false;
+  bool is_sharded_ = false;
   bool has_begun_in_backward_ = false;
   bool has_run_backward_ = false;
   bool has_failed_ = false;

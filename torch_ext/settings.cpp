@@ -1,6 +1,8 @@
 #include "torch_ext/settings.h"
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <cmath>
+#include <cstdlib>
 #include <stdexcept>
 
 #include "planner/files/plan_file.h"
@@ -30,12 +32,21 @@ std::optional<Size> read(const char* option, const Amount& amount, bool is_rate 
   return Size{*bytes};
 }
 
+bool is_disabled_by_environment() {
+  const char* given = std::getenv("EBBTIDE_DISABLE");
+  const std::string word = boost::to_lower_copy(std::string(given == nullptr ? "" : given));
+  if (word.empty() || word == "0" || word == "false" || word == "no") return false;
+  if (word == "1" || word == "true" || word == "yes") return true;
+  refuse("EBBTIDE_DISABLE", "set it to 1 or 0, not \"" + word + '"');
+}
+
 }  // namespace
 
 Settings::Settings(const Options& options)
     : budget(read("budget", options.budget)),
       host_budget(read("host_budget", options.host_budget)),
-      recompute(options.recompute) {
+      recompute(options.recompute),
+      is_disabled(is_disabled_by_environment()) {
   if (budget && budget->number == 0) refuse("budget", "it must be more than zero");
   if (const auto rate = read("link_bandwidth", options.link_bandwidth, true)) {
     if (rate->number == 0) {
@@ -51,6 +62,7 @@ Settings::Settings(const Options& options)
 Settings Settings::for_tracing(planner::DeviceKind kind) {
   // No value is then small enough for its release to be noticed late.
   Settings settings({.budget = 1, .host_budget = 0});
+  settings.is_disabled = false;
   settings.traced_kind = kind;
   return settings;
 }

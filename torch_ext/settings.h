@@ -23,6 +23,8 @@ struct Settings {
   std::optional<Size> host_budget;
   std::optional<double> link_bytes_per_second;
   bool recompute;
+  /// By EBBTIDE_DISABLE: steps run as if there were no runtime.
+  bool is_disabled;
   std::shared_ptr<const planner::SavedPlan> saved_plan;
   /// Steps run on the meta device, which stands in for this kind.
   std::optional<planner::DeviceKind> traced_kind;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "torch_ext/session.h"
+#include "torch_ext/storage_buffer.h"
 #include "torch_ext/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -86,41 +86,6 @@ ModuleNames modules_of(const NamedWeights& weights) {
                       dot == std::string::npos ? "" : name.substr(0, dot));
   }
   return names;
-}
-
-const runtime::KnownStep& Session::last_known_step() const {
-  const runtime::KnownStep* known = engine_.plan_cache().newest();
-  TORCH_CHECK(known != nullptr, kNoGraphYet);
-  return *known;
-}
-
-planner::Step Session::last_step(const ModuleNames& names) {
-  const runtime::KnownStep& known = last_known_step();
-  planner::Step step = to_step(known.recording, names);
-  const Holdings::Totals totals = holdings_.totals();
-  step.kind = device_->kind();
-  step.weight_bytes = totals.weight_bytes;
-  step.optimizer_bytes = totals.optimizer_bytes;
-  if (!known.planned_opening_bytes) {
-    // The next step will open with the state that the optimizer has made since.
-    for (planner::Op& op : step.graph.ops) {
-      op.background_bytes +=
-          std::max<std::int64_t>(totals.optimizer_bytes - opening_optimizer_bytes_, 0);
-    }
-  }
-  step.budget_bytes = limits_.device_bytes;
-  step.host_budget_bytes = 0;
-  step.recompute = limits_.recompute;
-  planner::Run& run =
-      step.run.emplace(planner::Run{.plan = known.plan, .measured = engine_.meter().last()});
-  if (runtime::TransferBackend* transfer = engine_.residency().transfer()) {
-    step.host_budget_bytes = limits_.host_bytes;
-    run.device.link_bytes_per_second = transfer->bytes_per_second() / known.link_slowdown;
-    run.device.is_link_duplex = transfer->is_duplex();
-    run.measured->stall_seconds = transfer->stall_seconds();
-  }
-  run.measured->level_bytes.resize(step.graph.ops.size());
-  return step;
 }
 
 planner::Step to_step(const runtime::Recording& recording, const ModuleNames& names) {

@@ -1,5 +1,7 @@
 #include "torch_ext/storage_buffer.h"
 
+#include <ATen/EmptyTensor.h>
+
 #include <utility>
 
 #include "torch_ext/torch_internals.h"
@@ -65,6 +67,11 @@ at::Tensor TensorView::over(c10::Storage storage) const {
   if (is_conjugate_) impl->_set_conj(true);
   if (is_negative_) impl->_set_neg(true);
   return at::Tensor(std::move(impl));
+}
+
+bool TensorView::fits(const c10::Storage& storage) const {
+  return at::detail::computeStorageNbytes(sizes_, strides_, c10::elementSize(type_), offset_) <=
+         storage.nbytes();
 }
 
 at::Tensor TensorView::flat(const c10::Storage& storage, c10::ScalarType type) {

@@ -61,6 +61,7 @@ class TensorView {
 
   /// A tensor with no history, that looks at this storage in the same way.
   [[nodiscard]] at::Tensor over(c10::Storage storage) const;
+  [[nodiscard]] bool fits(const c10::Storage& storage) const;
   /// All of the storage as one row of this type, less any odd bytes at the end.
   static at::Tensor flat(const c10::Storage& storage, c10::ScalarType type);
 

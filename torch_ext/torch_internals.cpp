@@ -7,6 +7,8 @@
 #include <c10/core/CachingDeviceAllocator.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/jit/python/update_graph_executor_opt.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -53,6 +55,10 @@ bool is_plain_dispatch(DispatchKeySet keys) {
 
 bool is_compiling() {
   return at::SavedTensorDefaultHooks::get_tls_state().is_tracing;
+}
+
+bool is_in_optimized_torchscript() {
+  return torch::jit::getGraphExecutorOptimize() && !torch::jit::currentCallstack().empty();
 }
 
 std::size_t owner_count(const c10::StorageImpl& storage, std::size_t reference_count) {

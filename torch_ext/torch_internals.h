@@ -39,6 +39,8 @@ bool is_plain(const at::Tensor& tensor);
 bool is_plain_dispatch(c10::DispatchKeySet keys);
 /// Dynamo is running ops in order to compile them.
 bool is_compiling();
+/// TorchScript's executor is running, and may have joined ops into one autograd node.
+bool is_in_optimized_torchscript();
 
 /// The references that keep a storage alive, not counting a Python object that only it keeps alive.
 std::size_t owner_count(const c10::StorageImpl& storage, std::size_t reference_count);

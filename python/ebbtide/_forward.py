@@ -1,3 +1,5 @@
+import inspect
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +9,12 @@ from torch import nn
 
 from ebbtide import _native
 from ebbtide._runtime import Runtime
-from ebbtide._tensors import tensors_in
+from ebbtide._torch_internals import Caller, caller_for, is_transforming, uncompiled
 
+_UNDER_A_TRANSFORM = (
+    "ebbtide: this call is inside a torch.func transform, whose tensors cannot be evicted, so it "
+    "runs without the budget. A transform inside a wrapped model's forward is fine."
+)
 _forwards: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Forward]]" = (
     weakref.WeakKeyDictionary()
 )
@@ -45,7 +51,10 @@ class Forward:
     def install(module: nn.Module) -> "Forward":
         forward = Forward.find(module)
         if forward is None:
-            forward = vars(module)["forward"] = Forward(module, vars(module).get("forward"))
+            # A scripted module's class has no forward to fall back on.
+            is_scripted = isinstance(module, torch.jit.ScriptModule)
+            replaced = module.forward if is_scripted else vars(module).get("forward")
+            forward = vars(module)["forward"] = Forward(module, replaced)
         return forward
 
     def remove_if_idle(self) -> None:
@@ -72,21 +81,56 @@ class Forward:
         bound: Callable[..., Any] = type(module).forward.__get__(module)
         return bound
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.runtime is None or not torch.is_grad_enabled():
-            return self._call_marked(args, kwargs)
-        weights = [*self.module.parameters(), *self.module.buffers()]
-        with self.runtime._scope(weights, list(tensors_in((args, kwargs))), is_explicit=False):
-            return self._call_marked(args, kwargs)
+    @property
+    def __func__(self) -> Callable[..., Any]:
+        """As of a method. Accelerate takes a forward apart, and binds this to the module again."""
 
-    def _call_marked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.mark is None:
-            return self.__wrapped__(*args, **kwargs)
-        scope = _native.MarkScope(getattr(_native.Mark, self.mark))
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            own = self if module is self._module() else Forward.find(module)
+            return (own or type(module).forward.__get__(module))(*args, **kwargs)
+
+        signature = inspect.signature(self)
+        first = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+        vars(forward)["__signature__"] = signature.replace(
+            parameters=[first, *signature.parameters.values()]
+        )
+        return forward
+
+    @uncompiled(compiles_callees=True)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call, forward, step, marked = self._enter(args, kwargs)
+        has_failed = True
         try:
-            return self.__wrapped__(*args, **kwargs)
+            result = call(forward, args, kwargs)
+            has_failed = False
+            return result
         finally:
-            scope.close()
+            if marked is not None:
+                marked.close()
+            if step is not None:
+                step.close(has_failed)
+
+    @uncompiled()
+    def _enter(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Caller, Callable[..., Any], _native.Scope | None, _native.MarkScope | None]:
+        module, step, marked = self.module, None, None
+        call, forward = caller_for(type(module)), self.__wrapped__
+        if self.runtime is not None and torch.is_grad_enabled():
+            if is_transforming():
+                warnings.warn(_UNDER_A_TRANSFORM, stacklevel=2)
+            else:
+                step = self.runtime._open(module, (args, kwargs), is_explicit=False)
+        if self.mark is not None:
+            marked = _native.MarkScope(getattr(_native.Mark, self.mark))
+        return call, forward, step, marked
 
     def __reduce__(self) -> tuple[type["Forward"], tuple[Any, ...]]:
         return Forward, (self.module, self._replaced, self.runtime, self.mark)
+
+
+def runtimes_in(model: nn.Module) -> list[Runtime]:
+    """The model's own if it is wrapped, and otherwise those of the modules inside it."""
+    forwards = [Forward.find(module) for module in model.modules()]
+    runtimes = [forward.runtime for forward in forwards if forward and forward.runtime]
+    return runtimes[:1] if forwards[0] and forwards[0].runtime else runtimes

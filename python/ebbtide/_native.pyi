@@ -42,6 +42,7 @@ class Scope:
         weights: Sequence[Tensor],
         inputs: Sequence[Tensor],
         optimizer_states: Sequence[OptimizerState],
+        is_sharded: bool,
         is_explicit: bool,
         /,
     ) -> None: ...

@@ -14,6 +14,7 @@ from torch.optim.optimizer import (
 
 from ebbtide import _native
 from ebbtide._tensors import tensors_in
+from ebbtide._torch_internals import local_part
 
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _watches: "weakref.WeakSet[OptimizerWatch]" = weakref.WeakSet()
@@ -21,6 +22,10 @@ _watches: "weakref.WeakSet[OptimizerWatch]" = weakref.WeakSet()
 _states: weakref.WeakKeyDictionary[Optimizer, tuple[object, _native.OptimizerState]] = (
     weakref.WeakKeyDictionary()
 )
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _state_of(optimizer: Optimizer) -> _native.OptimizerState:
@@ -31,7 +36,7 @@ def _state_of(optimizer: Optimizer) -> _native.OptimizerState:
     known = _states.get(optimizer)
     if known is None or known[0] != key or known[1].is_stale():
         pairs = [
-            (parameter, tensor)
+            (local_part(parameter), local_part(tensor))
             for parameter, state in list(optimizer.state.items())
             if isinstance(parameter, torch.Tensor)
             for tensor in tensors_in(state)
@@ -59,12 +64,17 @@ class OptimizerWatch:
         self._updated_since_forward.clear()
         return [_state_of(optimizer) for optimizer in list(_optimizers)]
 
+    @staticmethod
+    def shards() -> list[torch.Tensor]:
+        """Of every optimizer's sharded parameters. In forward, a module shows the gathered ones."""
+        parameters = (p for optimizer in list(_optimizers) for p in _parameters_of(optimizer))
+        return [local_part(p) for p in parameters if local_part(p) is not p]
+
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         # Otherwise the gradients come from training that this runtime had no part in.
         if optimizer in self._updated_since_forward and not has_closure:
             return
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        if self._core.begin_update(parameters):
+        if self._core.begin_update([local_part(p) for p in _parameters_of(optimizer)]):
             self._updating.add(optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:

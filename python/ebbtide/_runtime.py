@@ -1,7 +1,7 @@
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,7 +17,8 @@ from ebbtide._options import (
     checked_path,
     require_module,
 )
-from ebbtide._tensors import named_weights
+from ebbtide._tensors import named_weights, tensors_in
+from ebbtide._torch_internals import is_fsdp_in_use, local_part, uncompiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Runtime:
 
         The step goes on after the block until the graph made in it has been used or dropped.
         """
-        return self._scope((), (), is_explicit=True)
+        return _Step(self)
 
     def stats(self) -> Stats:
         """What the last step did."""
@@ -120,16 +121,26 @@ class Runtime:
         """A copy has the same options, and learns afresh."""
         return self._make_alike, ()
 
-    @contextmanager
-    def _scope(
-        self, weights: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], *, is_explicit: bool
-    ) -> Iterator[None]:
-        has_failed = True
-        scope = _native.Scope(
-            self._core, weights, inputs, self._optimizers.before_forward(), is_explicit
-        )
-        try:
-            yield
-            has_failed = False
-        finally:
-            scope.close(has_failed)
+    @uncompiled()
+    def _open(
+        self, module: torch.nn.Module | None, inputs: object, *, is_explicit: bool
+    ) -> _native.Scope:
+        weights = [] if module is None else [*module.parameters(), *module.buffers()]
+        states = self._optimizers.before_forward()
+        if is_sharded := is_fsdp_in_use():
+            weights = [*map(local_part, weights), *self._optimizers.shards()]
+        tensors = list(tensors_in(inputs))
+        return _native.Scope(self._core, weights, tensors, states, is_sharded, is_explicit)
+
+
+class _Step(AbstractContextManager[None]):
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    @uncompiled()
+    def __enter__(self) -> None:
+        self._scope = self._runtime._open(None, (), is_explicit=True)
+
+    @uncompiled()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._scope.close(kind is not None)

@@ -3,7 +3,7 @@ from typing import Literal, TypeVar, get_args
 from torch import nn
 
 from ebbtide import _native
-from ebbtide._forward import Forward
+from ebbtide._forward import Forward, runtimes_in
 from ebbtide._graph import Graph
 from ebbtide._options import Amount, PathText, require_module
 from ebbtide._runtime import Runtime, Stats
@@ -53,16 +53,17 @@ def unwrap(model: ModuleT) -> ModuleT:
 
 def _runtime_of(function: str, model: nn.Module) -> Runtime:
     require_module(function, model)
-    forward = Forward.find(model)
-    if forward is None or forward.runtime is None:
+    runtimes = runtimes_in(model)
+    if len(runtimes) != 1:
+        holds = f", and {len(runtimes)} modules inside it are" if runtimes else ""
         raise ValueError(
-            f"ebbtide.{function}: this module is not wrapped; pass what wrap() was given"
+            f"ebbtide.{function}: this module is not wrapped{holds}; pass what wrap() was given"
         )
-    return forward.runtime
+    return runtimes[0]
 
 
 def stats(model: nn.Module) -> Stats:
-    """What the wrapped model's last step did."""
+    """What the wrapped model's last step did. It may be inside another, such as DDP's."""
     return _runtime_of("stats", model).stats()
 
 

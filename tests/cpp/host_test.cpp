@@ -52,6 +52,24 @@ TEST(HostPool, WarnsOnceAndShrinksWhenTheHostRefuses) {
   EXPECT_EQ(warnings, 1);
 }
 
+TEST(RanksOnHost, FollowsTheLaunchersVariables) {
+  using Variables = std::vector<std::pair<const char*, const char*>>;
+  const std::vector<std::pair<Variables, std::int64_t>> cases{
+      {{}, 1},
+      {{{"LOCAL_WORLD_SIZE", "2"}, {"WORLD_SIZE", "16"}}, 2},
+      {{{"OMPI_COMM_WORLD_LOCAL_SIZE", "3"}}, 3},
+      {{{"SLURM_STEP_TASKS_PER_NODE", "8(x2)"}}, 8},
+      {{{"SLURM_STEP_TASKS_PER_NODE", "1"}, {"WORLD_SIZE", "2"}}, 2},
+      {{{"WORLD_SIZE", "16"}}, 4},
+      {{{"LOCAL_WORLD_SIZE", "0"}, {"WORLD_SIZE", "many"}}, 1},
+  };
+  for (const auto& [variables, ranks] : cases) {
+    for (const auto& [name, value] : variables) setenv(name, value, 1);
+    EXPECT_EQ(ranks_on_host(4), ranks);
+    for (const auto& variable : variables) unsetenv(variable.first);
+  }
+}
+
 class HostMemoryTest : public testing::Test {
  protected:
   void SetUp() override { write("proc/meminfo", "MemTotal: 1000 kB\nMemAvailable:  800 kB\n"); }

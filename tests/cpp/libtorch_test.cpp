@@ -3,11 +3,15 @@
 #include <ebbtide/ebbtide.h>
 #include <gmock/gmock.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/csrc/jit/serialization/import.h>
 #include <torch/library.h>
 #include <torch/nn/modules/container/functional.h>
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/optim/adam.h>
 
+#include <sstream>
 #include <unordered_map>
 
 #include "examples/randla_net.h"
@@ -216,6 +220,43 @@ TEST(LibTorch, AnImpossibleBudgetThrowsAndTheModelStaysUsable) {
   }
   net(torch::randn({8, 32})).sum().backward();
   EXPECT_TRUE(ebbtide::unwrap(net)->parameters().front().grad().defined());
+}
+
+TEST(LibTorch, TrainsALoadedTorchScriptModule) {
+  torch::jit::Module written("Tower");
+  written.register_parameter("weight", (torch::randn({32, 32}) / 6).requires_grad_(), false);
+  written.define(R"(
+    def forward(self, x):
+        for _ in range(12):
+            x = torch.dropout((x @ self.weight).sin(), 0.1, True).sin()
+        return x.sum()
+  )");
+  std::stringstream file;
+  written.save(file);
+  const auto run = [&](const std::optional<ebbtide::Options>& options) {
+    const auto meter = std::make_shared<PeakMeter>();
+    const c10::DebugInfoGuard listening(c10::DebugInfoKind::PROFILER_STATE, meter);
+    at::manual_seed(0);
+    torch::jit::Module module = torch::jit::load(file.seekg(0));
+    auto net = ebbtide::wrap(module, options.value_or(ebbtide::Options{}));
+    Outcome outcome;
+    for (int step = 0; step < 4; ++step) {
+      const std::vector<c10::IValue> inputs{torch::randn({1024, 32})};
+      (options ? net->forward(inputs) : module.forward(inputs)).toTensor().backward();
+      append_bits(outcome.bits, module.attr("weight").toTensor().grad());
+      outcome.stats.push_back(ebbtide::stats(net));
+    }
+    outcome.peak_bytes = meter->peak_bytes;
+    return outcome;
+  };
+  EXPECT_THAT([&] { run({{.budget = "3MiB"}}); },
+              testing::ThrowsMessage<std::exception>(HasSubstr("setGraphExecutorOptimize(false)")));
+  const torch::jit::GraphOptimizerEnabledGuard op_by_op(false);
+  const Outcome plain = run(std::nullopt);
+  const Outcome wrapped = run({{.budget = plain.peak_bytes / 2}});
+  EXPECT_TRUE(wrapped.bits == plain.bits);
+  EXPECT_LE(wrapped.peak_bytes, plain.peak_bytes / 2);
+  for (const ebbtide::Stats& stats : wrapped.stats) EXPECT_GT(stats.recomputed_ops, 0);
 }
 
 TEST(LibTorch, AKeepMarkStopsEviction) {

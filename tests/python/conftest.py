@@ -20,6 +20,12 @@ def pytest_addoption(parser):
         default="cpu",
         help="where the tests train; each test's marks say which devices it is for",
     )
+    parser.addoption(
+        "--pretrained", action="store_true", help="download the hub's models, in their full size"
+    )
+    parser.addoption(
+        "--rebuild", action="store_true", help="also the tests that build Ebbtide anew"
+    )
 
 
 def pytest_configure(config):

@@ -3,12 +3,17 @@
 #include <ebbtide/options.h>
 #include <ebbtide/stats.h>
 
+#include <exception>
 #include <filesystem>
 #include <memory>
 
 namespace torch::nn {
 class Module;
 }  // namespace torch::nn
+
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
 
 namespace ebbtide {
 
@@ -32,22 +37,25 @@ class Runtime {
     friend class Runtime;
     template <typename>
     friend class Wrapped;
-    /// With a module, this is a call into it: a step only if gradients are on.
-    Step(const Runtime& runtime, const torch::nn::Module* module);
+    explicit Step(const Runtime& runtime);
+    /// A call into the module: a step only if gradients are on.
+    Step(const Runtime& runtime, const torch::jit::Module& module);
+    Step(const Runtime& runtime, const torch::nn::Module& module);
 
     std::unique_ptr<torch_ext::Scope> scope_;
-    int exceptions_at_entry_;
+    int exceptions_at_entry_ = std::uncaught_exceptions();
   };
 
   /// Throws std::invalid_argument, naming the option, if one is malformed.
   explicit Runtime(const Options& options = {});
 
-  Step step() const { return {*this, nullptr}; }
+  Step step() const { return Step(*this); }
   [[nodiscard]] Stats stats() const;
   /// Writes the last recorded step as a graph file, for `ebbtide plan`. Its ops are named after the
   /// submodules of `named`, if given. Throws c10::Error if no step has run through backward.
   void save_graph(const std::filesystem::path& path,
                   const torch::nn::Module* named = nullptr) const;
+  void save_graph(const std::filesystem::path& path, const torch::jit::Module* named) const;
 
  private:
   template <typename>

@@ -21,7 +21,7 @@ class Wrapped {
    private:
     friend class Wrapped;
     explicit Call(const Wrapped& wrapped)
-        : module_(wrapped.module_.get()), step_(wrapped.runtime_, module_) {}
+        : module_(wrapped.module_.get()), step_(wrapped.runtime_, *module_) {}
 
     Module* module_;
     Runtime::Step step_;
@@ -54,7 +54,8 @@ class Wrapped {
   Runtime runtime_;
 };
 
-/// Takes a module holder (`TORCH_MODULE`), a `std::shared_ptr` to a module, or a temporary module.
+/// Takes a module holder (`TORCH_MODULE`), a `std::shared_ptr` to a module, a temporary module,
+/// or a TorchScript module.
 /// Throws std::invalid_argument, naming the option, if one is malformed.
 template <typename Module>
 auto wrap(Module&& module, const Options& options = {}) {
@@ -64,7 +65,8 @@ auto wrap(Module&& module, const Options& options = {}) {
   } else if constexpr (requires { typename Given::element_type; }) {
     return Wrapped<typename Given::element_type>(std::forward<Module>(module), options);
   } else {
-    static_assert(!std::is_lvalue_reference_v<Module>,
+    // Copies of a TorchScript module share its weights.
+    static_assert(!std::is_lvalue_reference_v<Module> || std::is_same_v<Given, torch::jit::Module>,
                   "ebbtide::wrap: pass a holder or a std::shared_ptr, or move the module in");
     return Wrapped(std::make_shared<Given>(std::forward<Module>(module)), options);
   }

@@ -1,0 +1,64 @@
+"""What the package needs of torch's private Python interfaces."""
+
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+Caller = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_callers: weakref.WeakKeyDictionary[type, Caller] = weakref.WeakKeyDictionary()
+
+
+def uncompiled(*, compiles_callees: bool = False) -> Callable[[FunctionT], FunctionT]:
+    """`torch.compile` leaves the function as it is, and ends its graph at a call to it.
+
+    `torch.compiler.disable` would import all of Dynamo, which takes seconds.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, as_usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+
+    def decorate(function: FunctionT) -> FunctionT:
+        strategy = frames._FrameExecStrategy(skip, as_usual if compiles_callees else skip)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+        vars(function)["_torchdynamo_disable"] = True
+        vars(function)["_torchdynamo_disable_msg"] = (
+            "Ebbtide cannot act inside a compiled graph. Leave fullgraph off, or wrap further out"
+        )
+        return function
+
+    return decorate
+
+
+def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+def caller_for(module_class: type) -> Caller:
+    """A frame from which Dynamo compiles a forward as one graph, even one of torch's own.
+
+    Dynamo keeps few versions of any one code object, so each class gets a copy.
+    """
+    if module_class not in _callers:
+        _callers[module_class] = types.FunctionType(_call.__code__.replace(), globals())
+    return _callers[module_class]
+
+
+def is_transforming() -> bool:
+    """This call is inside a `torch.func` transform."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
+
+
+def is_fsdp_in_use() -> bool:
+    """`fully_shard` makes a subclass for each class of module that it is given."""
+    mixin = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return mixin is not None and bool(mixin.__subclasses__())
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard of a DTensor; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
