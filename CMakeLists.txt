@@ -46,6 +46,8 @@ if(EBBTIDE_TORCH)
   endif()
 endif()
 
+include(scripts/cmake/Install.cmake)
+
 if(EBBTIDE_TESTS)
   enable_testing()
   add_subdirectory(tests)

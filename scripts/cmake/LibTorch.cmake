@@ -1,5 +1,5 @@
-# Defines Ebbtide::libtorch, from EBBTIDE_TORCH_ROOT, from Torch_DIR or CMAKE_PREFIX_PATH, or else
-# from the torch that Python imports.
+# Defines Ebbtide::libtorch, from EBBTIDE_TORCH_ROOT, from Torch_DIR or CMAKE_PREFIX_PATH, from
+# EBBTIDE_DEFAULT_TORCH_ROOT, or else from the torch that Python imports. It is installed too.
 #
 # Torch's own package file is not used: for a CUDA build of torch it demands a toolkit and enables
 # the CUDA language, though Ebbtide needs only torch's device-generic interfaces.
@@ -13,6 +13,9 @@ if(NOT torch_root AND NOT EBBTIDE_PYTHON)
   if(EBBTIDE_TORCH_PACKAGE_DIR)
     get_filename_component(torch_root "${EBBTIDE_TORCH_PACKAGE_DIR}/../../.." ABSOLUTE)
   endif()
+endif()
+if(NOT torch_root AND EXISTS "${EBBTIDE_DEFAULT_TORCH_ROOT}")
+  set(torch_root "${EBBTIDE_DEFAULT_TORCH_ROOT}")
 endif()
 if(NOT torch_root)
   find_package(Python 3.10 COMPONENTS Interpreter)
@@ -32,9 +35,16 @@ list(JOIN EBBTIDE_TORCH_VERSION "." EBBTIDE_TORCH_VERSION)
 if(EBBTIDE_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Ebbtide needs torch 2.11 or later, but ${torch_root} is ${EBBTIDE_TORCH_VERSION}.")
 endif()
+if(EBBTIDE_REQUIRED_TORCH_VERSION AND NOT EBBTIDE_TORCH_VERSION VERSION_EQUAL EBBTIDE_REQUIRED_TORCH_VERSION)
+  message(FATAL_ERROR "Ebbtide was built for torch ${EBBTIDE_REQUIRED_TORCH_VERSION}, but ${torch_root} is "
+                      "${EBBTIDE_TORCH_VERSION}. Build it again, or set EBBTIDE_TORCH_ROOT.")
+endif()
 message(STATUS "Ebbtide: using torch ${EBBTIDE_TORCH_VERSION} in ${torch_root}")
 
 set(EBBTIDE_TORCH_LIBRARY_DIR "${torch_root}/lib")
+if(TARGET Ebbtide::libtorch)
+  return()
+endif()
 add_library(Ebbtide::libtorch INTERFACE IMPORTED GLOBAL)
 target_include_directories(Ebbtide::libtorch INTERFACE
   "${torch_root}/include" "${torch_root}/include/torch/csrc/api/include")
