@@ -312,6 +312,11 @@ void Engine::begin_op(OpCall& call) {
   keeper_.begin_op();
 }
 
+void Engine::make_room_for(const OpCall& call) {
+  require_room(call.certain_bytes);
+  if (call.likely_bytes > 0) make_room(call.likely_bytes);
+}
+
 void Engine::add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_bytes) {
   Values outputs = result.outputs;
   if (call.rewritten != nullptr) outputs.insert(outputs.begin(), call.rewritten);

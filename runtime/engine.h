@@ -97,6 +97,8 @@ class Engine {
 
   /// Only in a step. Every begin_op that returns must be followed by end_op.
   void begin_op(OpCall& call);
+  /// Between the two, for an op whose needs were left to a plan that it has turned out to leave.
+  void make_room_for(const OpCall& call);
   void end_op(const OpCall& call, OpResult result);
   /// For a write that is no op of this engine's step: keeps what saved values rest on.
   void before_write(Value& value);

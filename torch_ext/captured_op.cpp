@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "runtime/hash.h"
+#include "runtime/scope_exit.h"
 #include "torch_ext/marks.h"
 #include "torch_ext/op_work.h"
 #include "torch_ext/saved_tensor.h"
@@ -18,6 +19,9 @@ namespace ebbtide::torch_ext {
 namespace {
 
 using Source = RecordedOp::Slot::Source;
+
+/// The op whose kernel this thread is in, if that may run code that is not torch's own.
+thread_local const CapturedOp* foreign_op = nullptr;
 
 std::int64_t storage_bytes(const at::Tensor& tensor) {
   return static_cast<std::int64_t>(tensor.storage().nbytes());
@@ -86,9 +90,7 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
   refuse_graph_capture(device.torch_device());
   is_on_home_stream_ = device.is_on_home_stream();
   rows_ = independent_rows(traits_, keys_, site.arguments);
-  const OpExpectation expectation = device.expect_op(site);
-  call_.likely_bytes = expectation.likely_bytes;
-  call_.certain_bytes = expectation.certain_bytes;
+  expect(site);
   if (engine.coasting().is_on() && may_coast()) return coast(site, stack);
   if (engine.coasting().is_on()) engine.coasting().give_up();
 
@@ -104,6 +106,10 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
   std::unique_ptr<RecordedOp> kernel;
   const bool is_random = draws_random_numbers(traits_, site.arguments);
   try {
+    if (site.is_planned && !engine.is_following_plan()) {
+      expect({op_, traits_, site.arguments, false, site.wants_time});
+      engine.make_room_for(call_);
+    }
     std::unique_lock<std::recursive_mutex> turn;
     if (is_random) turn = RandomState::take_turn();
     std::optional<RandomState> random_state = is_random ? take_random_state(site) : std::nullopt;
@@ -124,6 +130,12 @@ void CapturedOp::run_in_step(torch::jit::Stack& stack) {
   engine.end_op(call_, std::move(result));
   keep_what_others_may_use(outputs);
   saves.hand_over();
+}
+
+void CapturedOp::expect(const OpSite& site) {
+  const OpExpectation expectation = session_->device().expect_op(site);
+  call_.likely_bytes = expectation.likely_bytes;
+  call_.certain_bytes = expectation.certain_bytes;
 }
 
 /// For a replay, or for another attempt after an accelerator has run out.
@@ -236,7 +248,15 @@ void CapturedOp::add_slot(std::size_t index, runtime::Value* value) {
 }
 
 void CapturedOp::run_kernel(torch::jit::Stack& stack) {
+  const bool is_foreign =
+      keys_.has(c10::DispatchKey::Python) || !traits_.name.starts_with("aten::");
+  const runtime::ScopeExit restore(
+      [outer = std::exchange(foreign_op, is_foreign ? this : nullptr)] { foreign_op = outer; });
   if (rows_ == 0 || !run_in_slices(rows_, stack)) op_.redispatchBoxed(keys_, &stack);
+}
+
+void CapturedOp::fail_if_foreign(const runtime::OverBudget& cause) {
+  if (foreign_op != nullptr) foreign_op->session_->fail(cause, foreign_op->describe());
 }
 
 void CapturedOp::call_kernel(torch::jit::Stack& stack, std::optional<RandomState>& random_state) {

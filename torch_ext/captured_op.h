@@ -41,8 +41,12 @@ class CapturedOp {
       : session_(session), op_(op), traits_(traits), keys_(keys), tensors_(tensors) {}
 
   void run(torch::jit::Stack& stack);
+  /// Throws BudgetError if the running op has called a mode, a subclass or a custom kernel. These
+  /// may be Python, through which `cause` would not come back as it is.
+  static void fail_if_foreign(const runtime::OverBudget& cause);
 
  private:
+  void expect(const OpSite& site);
   void run_in_step(torch::jit::Stack& stack);
   [[nodiscard]] bool may_coast() const;
   void coast(const OpSite& site, torch::jit::Stack& stack);

@@ -56,6 +56,24 @@ std::optional<std::int64_t> output_bytes_from_shapes(const OpSite& site) {
   }
 }
 
+/// Convolutions work on channels in whole blocks, which for three is several times the memory.
+std::int64_t padding_bytes(const OpSite& site, std::int64_t output_bytes) {
+  using enum OpTraits::Arithmetic;
+  constexpr std::int64_t kBlockChannels = 16;
+  const bool is_backward = site.traits.arithmetic == kConvolutionBackward;
+  if (!is_backward && site.traits.arithmetic != kConvolution) return 0;
+  const auto padding = [](std::int64_t bytes, std::int64_t channels) {
+    return channels == 0 ? 0 : bytes / channels * (-channels & (kBlockChannels - 1));
+  };
+  // Forward takes the input and the weight; backward, the output's gradient and the input.
+  const at::Tensor& first = site.arguments[0].toTensor();
+  const at::Tensor& second = site.arguments[1].toTensor();
+  if (first.dim() < 2 || second.dim() < 2) return 0;
+  return padding(element_bytes(first), first.size(1)) +
+         (is_backward ? 2 * padding(element_bytes(second), second.size(1))
+                      : padding(output_bytes, second.size(0)));
+}
+
 }  // namespace
 
 /// Leaves out floating-point numbers, which change from step to step and never change a size.
@@ -91,7 +109,8 @@ OpExpectation OpForecast::expect(const OpSite& site) {
   const std::int64_t workspace_bytes = traits.is_pointwise ? 0
                                        : traits.is_heavy   ? input_bytes_ + output_bytes
                                                            : std::max(input_bytes_, output_bytes);
-  return {output_bytes + workspace_bytes, certain_bytes.value_or(0)};
+  return {output_bytes + workspace_bytes + padding_bytes(site, output_bytes),
+          certain_bytes.value_or(0)};
 }
 
 std::int64_t OpForecast::learn(const Stat& before, const Stat& after, std::int64_t output_bytes) {

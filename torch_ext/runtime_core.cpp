@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "torch_ext/captured_op.h"
 #include "torch_ext/cpu_ledger.h"
 #include "torch_ext/fork_count.h"
 #include "torch_ext/host_language.h"
@@ -24,7 +25,12 @@ auto with_charged_session(const Work& work) -> decltype(work(std::declval<Sessio
   };
   if (Session* locked = Session::Lock::innermost()) {
     if (!charges(*locked)) return {};
-    return work(*locked);
+    try {
+      return work(*locked);
+    } catch (const runtime::OverBudget& cause) {
+      CapturedOp::fail_if_foreign(cause);
+      throw;
+    }
   }
   ThreadState* thread = ThreadState::find();
   if (thread == nullptr || is_compiling()) return {};

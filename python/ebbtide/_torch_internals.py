@@ -56,7 +56,7 @@ def is_transforming() -> bool:
 def is_fsdp_in_use() -> bool:
     """`fully_shard` makes a subclass for each class of module that it is given."""
     mixin = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    return mixin is not None and bool(mixin.__subclasses__())
+    return mixin is not None and bool(mixin.__subclasses__()) and torch.distributed.is_initialized()
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:

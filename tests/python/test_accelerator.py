@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import ebbtide
 import harness
-from harness import ROWS, WIDTH, batch, check, plain_step, tower
+from harness import ROWS, WIDTH, batch, check, plain_step, tight, tower
 from measure import Trainer
 from workloads import WORKLOADS
 
@@ -142,3 +142,16 @@ def test_capture_into_a_cuda_graph_is_refused():
         model(x)
     model(x).sum().backward()
     assert ebbtide.stats(model).kept_bytes > 0
+
+
+def test_room_is_made_for_a_new_op_at_which_a_step_leaves_its_plan(mode):
+    options = tight(mode)
+    model = ebbtide.wrap(tower(), **options)
+    for copies in (0, 0, 6):
+        model.zero_grad()
+        torch.accelerator.reset_peak_memory_stats()
+        output = model(batch())
+        (torch.cat([output] * copies) if copies else output).sum().backward()
+        del output
+        assert torch.accelerator.max_memory_allocated() <= options["budget"]
+    assert ebbtide.stats(model).plans_made == 1

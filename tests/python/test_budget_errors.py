@@ -136,3 +136,25 @@ def test_other_tensors_in_the_process_are_not_charged(mode):
         bystander(torch.randn(2, 512)).sum().backward()
         optimizer.step()
     assert ebbtide.stats(model).peak_bytes <= tight(mode)["budget"]
+
+
+class Passing(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        return op(*args, **kwargs or {})
+
+
+@torch.library.custom_op("ebbtide_tests::repeated", mutates_args=())
+def repeated(x: torch.Tensor) -> torch.Tensor:
+    return x.repeat(100, 1)
+
+
+@pytest.mark.parametrize("is_custom", [False, True])
+def test_the_error_keeps_its_type_through_a_kernel_in_python(is_custom):
+    def grow(_, x):
+        if is_custom:
+            return repeated(x)
+        with Passing():
+            return x.repeat(100, 1)
+
+    with pytest.raises(ebbtide.BudgetError, match=r"set by \w+::repeat"):
+        plain_step(ebbtide.wrap(tower(grow, depth=1), budget="2MiB"))
