@@ -42,8 +42,11 @@ class Field:
 
     def add_ebbtide(self, method: str, budget_bytes: int, **options: Any) -> None:
         name = f"{method}: {budget_bytes}"
+        options["budget"] = budget_bytes
         try:
-            self._add(name, Trainer(self._make, {"budget": budget_bytes, **options}))
+            self._add(name, Trainer(self._make, options))
+            # That one has tuned its plan to the times of steps under the profiler.
+            self._trainers[name] = Trainer(self._make, options)
         except ebbtide.BudgetError:
             print(f"  {method} does not fit {budget_bytes / self.plain_bytes:.2f} of the peak")
 
