@@ -28,7 +28,7 @@ enum class Placement : std::uint8_t {
 };
 
 /// One storage at one version.
-struct Value {
+struct Value {  // NOLINT(bugprone-exception-escape): moving a small_vector never allocates.
   std::int64_t bytes = 0;
   /// kNone for what the step did not make: weights, inputs.
   OpId producer = kNone;

@@ -359,15 +359,15 @@ planner::Step Session::last_step(const ModuleNames& names) {
   step.budget_bytes = limits_.device_bytes;
   step.host_budget_bytes = 0;
   step.recompute = limits_.recompute;
-  planner::Run& run =
-      step.run.emplace(planner::Run{.plan = known.plan, .measured = engine_.meter().last()});
+  planner::Run& run = step.run.emplace(planner::Run{.plan = known.plan});
+  planner::Measurements& measured = run.measured.emplace(engine_.meter().last());
   if (runtime::TransferBackend* transfer = engine_.residency().transfer()) {
     step.host_budget_bytes = limits_.host_bytes;
     run.device.link_bytes_per_second = transfer->bytes_per_second() / known.link_slowdown;
     run.device.is_link_duplex = transfer->is_duplex();
-    run.measured->stall_seconds = transfer->stall_seconds();
+    measured.stall_seconds = transfer->stall_seconds();
   }
-  run.measured->level_bytes.resize(step.graph.ops.size());
+  measured.level_bytes.resize(step.graph.ops.size());
   return step;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <iosfwd>
 #include <string>
 #include <vector>
@@ -7,12 +8,7 @@
 namespace ebbtide::planner {
 
 /// As docs/reports.md gives them.
-enum ExitCode : int {
-  kFits = 0,
-  kDoesNotFit = 1,
-  kBadInput = 2,
-  kFailed = 3
-};  // NOLINT(performance-enum-size)
+enum ExitCode : std::uint8_t { kFits = 0, kDoesNotFit = 1, kBadInput = 2, kFailed = 3 };
 
 /// `ebbtide plan` and `ebbtide devices`, for the native program and for Python's. `arguments` are
 /// those after the program's name. Never throws.

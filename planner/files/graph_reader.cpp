@@ -40,7 +40,8 @@ class GraphReader {
     node.allow_only({"bytes", "shape", "gradient", "recomputable", "spans", "saved_until",
                      "overwritten_by", "placement"});
     graph_.values[id].bytes = node.at("bytes").bytes();
-    if ((total_bytes_ += graph_.values[id].bytes) > kMostBytes) {
+    total_bytes_ += graph_.values[id].bytes;
+    if (total_bytes_ > kMostBytes) {
       node.refuse("the values up to here add up to more than the limit of 1,024 TiB");
     }
     step_.value_notes.push_back({node.text("shape"), node.flag("gradient")});
