@@ -28,7 +28,8 @@ ebbtide_add_layer(ebbtide_reports
   files/document.cpp files/graph_reader.cpp files/graph_writer.cpp files/json_screen.cpp
   files/plan_file.cpp files/profile_file.cpp files/text_file.cpp
   report/charts.cpp report/html_page.cpp report/perfetto.cpp report/summary_json.cpp
-  report/summary_text.cpp report/decisions.cpp report/plan_line.cpp report/report.cpp report/wording.cpp
+  report/summary_text.cpp report/decisions.cpp report/plan_line.cpp report/report.cpp
+  report/saved_plan_text.cpp report/wording.cpp
   offline/request.cpp offline/batch_search.cpp offline/floor.cpp offline/hardware.cpp
   offline/scaled_steps.cpp "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(ebbtide_reports

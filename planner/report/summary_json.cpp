@@ -1,9 +1,7 @@
 #include "planner/report/summary_json.h"
 
 #include <algorithm>
-#include <stdexcept>
 
-#include "planner/files/plan_file.h"
 #include "planner/report/decisions.h"
 #include "planner/report/outputs.h"
 #include "planner/report/wording.h"
@@ -91,11 +89,6 @@ Json summary_json(const Report& report) {
 
 std::string summary_json_text(const Report& report) {
   return to_text(summary_json(report));
-}
-
-std::string saved_plan_text(const Report& report) {
-  if (!report.plan) throw std::invalid_argument("there is no plan to save: the step does not fit");
-  return plan_text(to_saved_plan(report.problem.graph, *report.plan));
 }
 
 }  // namespace ebbtide::planner
