@@ -3,6 +3,7 @@
 import bisect
 import contextlib
 import ctypes
+import gc
 import hashlib
 import itertools
 import time
@@ -44,6 +45,8 @@ class PeakMeter:
 
     def __enter__(self) -> "PeakMeter":
         if self._device.type == "cpu":
+            # Garbage from an earlier profile would be taken off this one's count when it is freed.
+            gc.collect()
             self._profile.__enter__()
         return self
 
