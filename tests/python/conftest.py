@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 
@@ -69,6 +70,13 @@ def _on_device():
     torch.use_deterministic_algorithms(False)
     if harness.DEVICE == "virtual":
         assert virtual_device.take_faults() == []
+
+
+@pytest.fixture(autouse=True)
+def _forget_accelerators():
+    yield
+    if accelerate := sys.modules.get("accelerate"):
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,4 +1,5 @@
 import copy
+import importlib
 import json
 from collections import UserDict
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 import ebbtide
 from harness import ACTIVATION_BYTES, RECOMPUTE, ROWS, WIDTH, batch, plain_step, tight, tower
-from measure import PeakMeter, training_state
+from measure import PeakMeter, digest, training_state
 from workloads import WORKLOADS
 
 CPU = torch.device("cpu")
@@ -75,6 +76,71 @@ def test_the_model_its_optimizer_and_the_generator_are_left_as_found(name):
     torch.testing.assert_close(
         workload.optimizers[-1].state_dict()["state"], optimizer_state["state"], rtol=0, atol=0
     )
+
+
+def contents(value):
+    """Of an optimizer and all that it holds, in a form that compares by value."""
+    if isinstance(value, torch.Tensor):
+        return id(value), value.device, digest(value)
+    if isinstance(value, torch.optim.Optimizer):
+        return contents(vars(value))
+    if isinstance(value, dict):
+        return [(contents(key), contents(item)) for key, item in value.items()]
+    return list(map(contents, value)) if isinstance(value, list) else value
+
+
+def prepared_by_accelerate(parameters):
+    accelerator = importlib.import_module("accelerate").Accelerator(cpu=True)
+    return accelerator.prepare(torch.optim.Adam(parameters))
+
+
+def set_up_by_fabric(parameters):
+    fabric = importlib.import_module("lightning").Fabric(accelerator="cpu")
+    return fabric.setup_optimizers(torch.optim.Adam(parameters))
+
+
+def with_lookahead(parameters):
+    return importlib.import_module("timm.optim").Lookahead(torch.optim.Adam(parameters))
+
+
+def with_a_tensor_for_a_rate(parameters):
+    return torch.optim.Adam(parameters, torch.tensor(0.1), foreach=False)
+
+
+@pytest.mark.filterwarnings("ignore:(?!ebbtide)")
+@pytest.mark.parametrize("has_state", [False, True])
+@pytest.mark.parametrize(
+    "make", [prepared_by_accelerate, set_up_by_fabric, with_lookahead, with_a_tensor_for_a_rate]
+)
+def test_an_optimizer_inside_another_is_counted_and_left_as_found(make, has_state, as_json):
+    model = tower(depth=1)
+    optimizer = make(model.parameters())
+    plain_step(model)
+    if has_state:
+        optimizer.step()
+    before = contents(optimizer)
+    document = as_json(ebbtide.trace(model, batch(), optimizer=optimizer))
+    assert contents(optimizer) == before
+    assert document["optimizer_bytes"] == 2 * document["weight_bytes"]
+
+
+@pytest.mark.filterwarnings("ignore:(?!ebbtide)")
+def test_an_eight_bit_optimizer_keeps_its_tables(as_json):
+    model = nn.Linear(128, 128, bias=False)
+    optimizer = importlib.import_module("bitsandbytes.optim").AdamW8bit(model.parameters())
+    before = contents(optimizer)
+    document = as_json(ebbtide.trace(model, torch.empty(2, 128), optimizer=optimizer))
+    assert contents(optimizer) == before
+    assert 0.5 < document["optimizer_bytes"] / document["weight_bytes"] < 0.6
+
+
+def test_an_optimizer_that_reads_values_is_counted_or_named(as_json):
+    model = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(3)))
+    x = torch.empty(2, 512)
+    document = as_json(ebbtide.trace(model, x, optimizer=transformers.Adafactor))
+    assert document["optimizer_bytes"] == pytest.approx(3 * 2 * 512 * 4, rel=0.01)
+    with pytest.raises(ebbtide.TraceError, match="the step of LBFGS"):
+        ebbtide.trace(model, x, optimizer=torch.optim.LBFGS)
 
 
 def test_dropout_keeps_cudas_boolean_mask():
@@ -200,6 +266,46 @@ def test_a_data_dependent_op_is_named_with_the_way_out(function, name):
     plain_step(ebbtide.wrap(model, budget="1GiB"))
     assert ebbtide.graph(model).report("t4").fits
     assert ebbtide.trace(tower(), batch()).report("t4").fits
+
+
+def test_the_module_that_reads_a_value_is_named():
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Function(lambda x: x * x.max().item()))
+    with pytest.raises(ebbtide.TraceError, match=r"`item` in 1 \(Function\)"):
+        ebbtide.trace(model, batch())
+
+
+@pytest.mark.filterwarnings("ignore:(?!ebbtide)")
+def test_torchscript_is_refused_by_name_and_left_as_found():
+    x = batch()
+    model = nn.Sequential(nn.Identity(), torch.jit._trace.trace(nn.BatchNorm1d(WIDTH), x))
+    before = training_state(model, CPU)
+    with pytest.raises(ebbtide.TraceError, match="1 is a TorchScript module"):
+        ebbtide.trace(model, x)
+    assert training_state(model, CPU) == before
+
+
+def test_constants_are_known_and_what_is_drawn_from_them_is_not():
+    def function(x):
+        ones = torch.ones(8, device=x.device)
+        answers.append(ones.bool().sum().item())
+        return x * functional.dropout(ones).bool().sum().item()
+
+    answers = []
+    with pytest.raises(ebbtide.TraceError, match="item"):
+        ebbtide.trace(Function(function), batch())
+    assert answers == [8]
+
+
+@pytest.mark.parametrize("family", ["Bart", "Marian"])
+def test_a_translation_model_from_transformers_makes_its_own_masks(family):
+    sizes = {"d_model": 64, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 64}
+    config = getattr(transformers, f"{family}Config")(
+        **sizes, pad_token_id=0, decoder_start_token_id=0
+    )
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).train()
+    tokens = torch.ones(4, 16, dtype=torch.long)
+    graph = ebbtide.trace(model, input_ids=tokens, labels=tokens)
+    assert ("aten::_log_softmax", "float32[64, 64]") in saved(graph)
 
 
 def test_a_question_about_integer_inputs_gets_their_real_answer():

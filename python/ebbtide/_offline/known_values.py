@@ -1,4 +1,4 @@
-"""The contents of those meta tensors that follow from real integer inputs alone.
+"""The contents of those meta tensors that follow from real integer inputs and constants alone.
 
 Libraries look at masks and lengths to pick a path. Such a question is answered by making the same
 calls on the real inputs, and only when it is asked.
@@ -15,6 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 # Beyond this, a chain of calls would overflow Python's stack when it is run.
 _LONGEST_CHAIN = 48
+# Masks are made of these too. Any other op with a floating-point result may be random.
+_CONSTANTS = {"ones", "zeros", "full", "arange", "tensor", "ones_like", "zeros_like", "full_like"}
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class KnownValues:
         elif (
             isinstance(result, Tensor)
             and result.is_meta
-            and not result.is_floating_point()
+            and (name in _CONSTANTS or not result.is_floating_point())
             and result not in self._recipes
             and not any(word in name for word in ("rand", "empty"))
             and (recipe := self.recipe_for(function, call))

@@ -33,12 +33,12 @@ def _on_meta(device: object, *, even_from_cpu: bool) -> object:
     return device if str(device) == "cpu" and not even_from_cpu else _META
 
 
-def _explain(name: str, error: Exception) -> TraceError:
+def _explain(name: str, module: str) -> TraceError:
+    where = f" in {module}" if module else ""
     return TraceError(
-        f"ebbtide.trace: `{name}` needs the contents of a tensor, or has no kernel for shapes "
-        f"alone ({str(error).splitlines()[0][:160]}). Save the graph of a real step instead, on "
-        "any device and at a batch that fits: wrap the model, train two steps, and call "
-        "ebbtide.graph(model).save(path)."
+        f"ebbtide.trace: `{name}`{where} needs the contents of a tensor, or has no kernel for "
+        "shapes alone. Save the graph of a real step instead, on any device and at a batch that "
+        "fits: wrap the model, train two steps, and call ebbtide.graph(model).save(path)."
     )
 
 
@@ -51,6 +51,8 @@ class MetaMode(TorchFunctionMode):
     def __init__(self, twins: Twins) -> None:
         super().__init__()
         self._twins = twins
+        # The one that is running, for messages.
+        self.module = ""
 
     def __torch_function__(
         self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
@@ -69,7 +71,7 @@ class MetaMode(TorchFunctionMode):
             if isinstance(error, NotImplementedError) or any(
                 sign in str(error).lower() for sign in _SIGNS_OF_DATA
             ):
-                raise _explain(name, error) from error
+                raise _explain(name, self.module) from error
             raise
         self._twins.known.note(func, (args, kwargs), result)
         return result

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ebbtide import _native
+from ebbtide._errors import TraceError
 from ebbtide._graph import Graph
 from ebbtide._offline.meta_mode import MetaMode, autocast_for_any_device
 from ebbtide._offline.twins import Twins
@@ -48,22 +49,37 @@ def _require_trainable(loss: object) -> Tensor:
     return loss
 
 
-def _name_modules(model: nn.Module, tracer: _native.Tracer) -> None:
+def _name_modules(model: nn.Module, tracer: _native.Tracer, mode: MetaMode) -> None:
     """The hooks go with the model's stand-in attributes."""
-    names = ["(loss)"]
+    running = [("(loss)", "the loss")]
 
-    def enter(name: str, *_: object) -> None:
-        names.append(name)
-        tracer.set_module(name)
+    def enter(name: str, module: nn.Module, *_: object) -> None:
+        running.append((name, f"{name} ({type(module).__name__})" if name else ""))
+        announce()
 
     def leave(*_: object) -> None:
-        names.pop()
-        tracer.set_module(names[-1])
+        running.pop()
+        announce()
+
+    def announce() -> None:
+        name, mode.module = running[-1]
+        tracer.set_module(name)
 
     for name, module in model.named_modules():
         if not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_pre_hook(functools.partial(enter, name), prepend=True)
             module.register_forward_hook(leave, always_call=True)
+
+
+def _refuse_torchscript(model: nn.Module) -> None:
+    """Its tensors live in C++, where no twin can take their place."""
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule) and [*module.parameters(), *module.buffers()]:
+            raise TraceError(
+                f"ebbtide.trace: {name or 'the model'} is a TorchScript module. Trace the module "
+                "that it was made from, or save the graph of a real step: "
+                "ebbtide.graph(model).save(path)."
+            )
 
 
 @contextlib.contextmanager
@@ -92,6 +108,7 @@ class StepTracer:
     ) -> None:
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"ebbtide: loss_fn: expected a function of the output, not {loss_fn!r}")
+        _refuse_torchscript(model)
         self._model = model
         self._loss_fn = loss_fn or _own_loss
         self._autocast_type = _autocast_type(autocast)
@@ -106,11 +123,12 @@ class StepTracer:
             weights = named_weights(model)
             inputs = list(tensors_in((args, kwargs)))
             tracer = _native.Tracer(self._is_for_cpu, [weight for _, weight in weights], inputs)
-            with contextlib.closing(tracer), MetaMode(twins):
-                _name_modules(model, tracer)
+            with contextlib.closing(tracer), MetaMode(twins) as mode:
+                _name_modules(model, tracer, mode)
                 dtype = self._autocast_type
                 with torch.autocast("cpu", dtype, enabled=dtype is not None):
                     loss = _require_trainable(self._loss_fn(model(*args, **kwargs)))
+                mode.module = "backward"
                 loss.backward()
                 step = tracer.finish(weights)
         if self._update is not None:

@@ -1,6 +1,5 @@
 """Finds what an optimizer holds and what its update takes, by running it on the meta device."""
 
-import collections
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from torch import Tensor, nn, optim
 from ebbtide import _native
 from ebbtide._errors import TraceError
 from ebbtide._offline.meta_mode import MetaMode
+from ebbtide._offline.optimizer_twin import states_of, twin_of
 from ebbtide._offline.twins import Twins
 from ebbtide._tensors import tensors_in
 
@@ -35,7 +35,7 @@ class Update(NamedTuple):
 
 
 def _bytes_of(tensors: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(tensors) if tensor.is_meta)
+    return sum(tensor.nbytes for tensor in set(tensors_in(tensors)) if tensor.is_meta)
 
 
 def _optimizers(given: OptimizerLike, parameters: list[nn.Parameter]) -> list[optim.Optimizer]:
@@ -53,47 +53,48 @@ def _optimizers(given: OptimizerLike, parameters: list[nn.Parameter]) -> list[op
     return optimizers  # type: ignore[return-value]
 
 
-def _stand_in(real: optim.Optimizer, twins: Twins, *, is_for_cpu: bool) -> optim.Optimizer:
-    """With no hooks, and without the `step` that a scheduler binds to the real one."""
-    twin = object.__new__(type(real))
-    for name, value in vars(real).items():
-        if name != "step":
-            vars(twin)[name] = collections.OrderedDict() if name.endswith("_hooks") else value
-    # Some make their state as they are made.
-    twin.state = collections.defaultdict(dict)
-    for parameter, state in real.state.items():
-        twin.state[twins.of(parameter)] = twins.of_all(state)
-        # The count of steps is read, so it must be real.
-        if isinstance(state.get("step"), Tensor):
-            twin.state[twins.of(parameter)]["step"] = torch.ones(())
-    twin.param_groups = []
-    for group in real.param_groups:
-        settings = {**group, "params": [twins.of(parameter) for parameter in group["params"]]}
-        if settings.get("foreach", False) is None:
-            settings["foreach"] = not is_for_cpu and not group.get("fused")
-        # The meta device has neither. Updating one weight at a time takes about as little.
-        settings |= {key: False for key in ("fused", "capturable") if key in settings}
-        twin.param_groups.append(settings)
-    return twin
+def _step(optimizer: optim.Optimizer, trained: list[Tensor], twins: Twins) -> None:
+    def has_state(parameter: Tensor) -> bool:
+        return any(state.get(parameter) for state in states_of(optimizer))
+
+    try:
+        with MetaMode(twins):
+            optimizer.step()
+    except Exception as error:
+        # Adafactor reads norms, but makes a weight's state first.
+        for parameter in trained:
+            if not has_state(parameter):
+                _step_only(parameter, optimizer, twins)
+            if not has_state(parameter):
+                raise TraceError(
+                    f"ebbtide.trace: the step of {type(optimizer).__name__} cannot be run on "
+                    'shapes alone. Give an optimizer that holds as much state, such as "adam", or '
+                    "save the graph of a real step: ebbtide.graph(model).save(path)."
+                ) from error
+
+
+def _step_only(parameter: Tensor, optimizer: optim.Optimizer, twins: Twins) -> None:
+    """As far as it gets. The gradients are kept meanwhile, since they count toward the peak."""
+    gradients = {p: p.grad for group in optimizer.param_groups for p in group["params"]}
+    for other in gradients.keys() - {parameter}:
+        other.grad = None
+    with contextlib.suppress(Exception), MetaMode(twins):
+        optimizer.step()
+    for other, gradient in gradients.items():
+        other.grad = gradient
 
 
 def _measure(optimizer: optim.Optimizer, twins: Twins, *, is_for_cpu: bool) -> Update:
     trained = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     if not trained:
-        return Update(_bytes_of(optimizer.state), 0)
+        return Update(_bytes_of(states_of(optimizer)), 0)
     for parameter in trained:
         parameter.grad = torch.empty_like(parameter)
-    standing = [*trained, *(p.grad for p in trained), *tensors_in(optimizer.state)]
+    standing = [*trained, *(p.grad for p in trained), *tensors_in(states_of(optimizer))]
     with contextlib.closing(_native.Tracer(is_for_cpu, standing, [])) as tracer:
-        try:
-            with MetaMode(twins):
-                optimizer.step()
-        except TraceError:
-            # Adafactor reads norms, but has made all its state by then.
-            if not all(optimizer.state.get(parameter) for parameter in trained):
-                raise
+        _step(optimizer, trained, twins)
         peak_bytes = tracer.finish([]).floor_bytes
-    state_bytes = _bytes_of(optimizer.state)
+    state_bytes = _bytes_of(states_of(optimizer))
     return Update(state_bytes, max(peak_bytes - state_bytes - 2 * _bytes_of(trained), 0))
 
 
@@ -104,7 +105,7 @@ def measure_update(model: nn.Module, given: OptimizerLike, *, is_for_cpu: bool) 
     twins = Twins()
     parameters: list[Any] = [twins.of(p) for p in model.parameters() if p.requires_grad]
     updates = [
-        _measure(_stand_in(optimizer, twins, is_for_cpu=is_for_cpu), twins, is_for_cpu=is_for_cpu)
+        _measure(twin_of(optimizer, twins, is_for_cpu=is_for_cpu), twins, is_for_cpu=is_for_cpu)
         for optimizer in (_optimizers(given, parameters) if parameters else [])
     ]
     return Update(
