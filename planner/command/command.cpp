@@ -36,6 +36,10 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& given) {
 
 ExitCode parse_and_run(const std::vector<std::string>& arguments, std::ostream& out,
                        std::ostream& err) {
+  if (!arguments.empty() && (arguments[0] == "trace" || arguments[0] == "max-batch")) {
+    throw std::invalid_argument(arguments[0] + " runs a Python model; use `python -m ebbtide " +
+                                arguments[0] + "`. From LibTorch, save a graph with save_graph().");
+  }
   CLI::App app("Memory plans for a training step, with no GPU needed.", "ebbtide");
   app.set_version_flag("--version", "ebbtide " EBBTIDE_VERSION);
   app.require_subcommand(1);

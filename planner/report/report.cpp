@@ -46,6 +46,7 @@ Report::Report(std::shared_ptr<const Step> given, const Request& request)
   const Hardware hardware = hardware_for(*step, request).value_or(Hardware{.kind = step->kind});
   device_name = hardware.name;
   device_kind = hardware.kind;
+  if (request.hardware && hardware.memory_bytes > 0) usable_bytes = hardware.usable_bytes;
   const std::vector<std::int64_t> lowest = floor_levels(problem.graph);
   floor_op = static_cast<OpId>(std::ranges::max_element(lowest) - lowest.begin());
   floor_bytes = lowest[floor_op];

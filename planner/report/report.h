@@ -40,6 +40,8 @@ struct Report {
   /// Of the profile that the times come from; empty if they are the step's own.
   std::string device_name;
   DeviceKind device_kind = DeviceKind::kCuda;
+  /// Of the device that was asked about; 0 if none was, or if its size is not known.
+  std::int64_t usable_bytes = 0;
   /// It keeps everything.
   Plan plain;
   std::optional<Plan> plan;

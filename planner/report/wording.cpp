@@ -76,6 +76,10 @@ std::string basis_of(const Report& report) {
   if (step.kind != report.device_kind) {
     text += " That is another kind of device, whose dropout, attention and workspace differ.";
   }
+  if (report.usable_bytes > 0 && report.problem.limits.device_bytes > report.usable_bytes) {
+    text += " The budget is more than the " + format_bytes(report.usable_bytes) +
+            " that this device has for tensors.";
+  }
   return text;
 }
 

@@ -33,6 +33,9 @@ def picky():
 def broken():
     return 1 / 0
 
+def quits():
+    raise SystemExit(1)
+
 def bare():
     return nn.Linear(2, 2)
 """
@@ -104,8 +107,11 @@ def test_max_batch_prints_only_json_and_shows_progress_apart(run):
         ("trace net.py --batch 2", 2, "module:function"),
         ("trace net.py:missing --batch 2", 2, "no function 'missing'"),
         ("trace net.py:broken --batch 2", 2, "ZeroDivisionError"),
+        ("trace net.py:quits --batch 2", 2, "SystemExit"),
+        ("trace net.py:build --batch 2 --device t4", 0, "ebbtide plan step.json --device t4"),
+        ("plan minimal.json --device t4 --budget 20GiB", 0, "more than the"),
         ("trace net.py:bare --batch 2", 2, "must return (model, make_inputs)"),
-        ("trace net.py:picky --batch 2", 2, "`__getitem__` needs the contents"),
+        ("trace net.py:picky --batch 2", 2, "`__getitem__` in the loss needs the contents"),
         ("trace net.py:build --batch 0", 2, "above zero"),
         ("max-batch net.py:build", 2, "--device or --budget"),
         ("", 2, "COMMAND"),
@@ -147,3 +153,13 @@ def test_the_native_program_needs_no_torch_and_says_what_the_installed_command_d
     outputs = [subprocess.check_output([program, *arguments]) for program in (NATIVE, installed)]
     assert outputs[0] == outputs[1]
     assert outputs[0].startswith(b"Fits with Ebbtide")
+    refusal = subprocess.run([NATIVE, "trace", "net:build"], capture_output=True, check=False)
+    assert refusal.returncode == 2
+    assert b"python -m ebbtide trace" in refusal.stderr
+
+
+def test_only_the_users_own_frames_are_shown(run):
+    Path("torch").mkdir()
+    Path("torch/reads.py").write_text("import json\ndef build():\n    json.loads('')\n")
+    frames = run("trace torch/reads.py:build --batch 1")[2].split('File "')
+    assert frames[-1].startswith('torch/reads.py", line 3')

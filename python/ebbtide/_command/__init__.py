@@ -4,10 +4,14 @@ import argparse
 import os
 import signal
 import sys
+import sysconfig
 import traceback
 from collections.abc import Sequence
 from importlib import metadata
 
+import torch
+
+import ebbtide
 from ebbtide import _native
 from ebbtide._command import devices, tracing
 from ebbtide._command.target import TargetError
@@ -57,4 +61,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _is_library(path: str) -> bool:
-    return path.startswith("<") or any(f"/{name}/" in path for name in ("torch", "ebbtide"))
+    folders = sysconfig.get_path("stdlib"), *torch.__path__, *ebbtide.__path__
+    return path.startswith(("<", *(folder + os.sep for folder in folders)))

@@ -47,7 +47,7 @@ def _call(name: str) -> object:
         names = runpy.run_path(where) if is_file else vars(importlib.import_module(where))
         if callable(names.get(function)):
             return names[function]()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise TargetError(f"{name}: {type(error).__name__}: {error}") from error
     raise TargetError(f"{where} has no function {function!r}")
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 
@@ -72,7 +73,7 @@ def _using_target(given: argparse.Namespace) -> Iterator[Target]:
             yield target
         except TraceError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
             raise TargetError(f"{kind}{error}") from error
 
@@ -88,7 +89,10 @@ def _trace(given: argparse.Namespace) -> int:
     if given.json:
         print(json.dumps({"output": given.output, "ops": step.op_count}))
     else:
-        print(f"Wrote {step.op_count} ops to {given.output}, for `ebbtide plan`.")
+        # The graph is the same for every card, so it names none.
+        device = given.device or (None if given.budget else "NAME")
+        command = ["ebbtide", "plan", given.output, *(["--device", device] if device else [])]
+        print(f"Wrote {step.op_count} ops. Next: {shlex.join(command)}")
     return 0
 
 
