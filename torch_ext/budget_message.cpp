@@ -18,8 +18,11 @@ BudgetError explain(const Shortfall& shortfall) {
       "train adapters (LoRA) or freeze layers, so that fewer weights have gradients and state; or "
       "use a smaller optimizer (SGD, Adafactor, 8-bit Adam)";
 
-  std::string message = "ebbtide: the budget of " + format_bytes(shortfall.limits.device_bytes) +
-                        " is too small; at least " + format_bytes(minimum_bytes) + " is needed.\n";
+  // Batch size finders, such as Accelerate's and Lightning's, look for the first words.
+  std::string message = "ebbtide: " + c10::DeviceTypeName(shortfall.device_type) +
+                        " out of memory. The budget of " +
+                        format_bytes(shortfall.limits.device_bytes) + " is too small; at least " +
+                        format_bytes(minimum_bytes) + " is needed.\n";
   if (shortfall.is_update) {
     message += "The floor is set by the optimizer's step: " + model +
                ", and its temporaries. Eviction cannot help there. The update was applied in full."

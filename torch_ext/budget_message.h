@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/DeviceType.h>
 #include <ebbtide/budget_error.h>
 
 #include <cstdint>
@@ -12,6 +13,7 @@ namespace ebbtide::torch_ext {
 
 /// The moment at which a budget proved too small.
 struct Shortfall {
+  c10::DeviceType device_type = c10::kCPU;
   planner::Limits limits;
   Holdings::Totals holdings;
   /// In use with everything evicted, and asked for on top of that.

@@ -321,8 +321,8 @@ void Session::end_update() {
   // A retained graph would otherwise keep the step open into whatever the thread does next.
   if (is_step_stale_) close();
   if (is_over)
-    host_language().throw_budget_error(
-        explain({limits_, holdings_.totals(), peak_bytes, 0, "", true}));
+    host_language().throw_budget_error(explain(
+        {device_->torch_device().type(), limits_, holdings_.totals(), peak_bytes, 0, "", true}));
 }
 
 Stats Session::stats() {
@@ -378,8 +378,8 @@ void Session::fail(const runtime::OverBudget& cause, std::string activity) {
   has_failed_ = is_step_stale_ = is_in_step_;
   spend_all_groups();
   const BudgetError error =
-      explain({limits_, holdings_.totals(), cause.used_bytes, cause.wanted_bytes,
-               std::move(activity), false, is_in_optimized_torchscript(),
+      explain({device_->torch_device().type(), limits_, holdings_.totals(), cause.used_bytes,
+               cause.wanted_bytes, std::move(activity), false, is_in_optimized_torchscript(),
                open_scopes_ > 0 && !c10::GradMode::is_enabled() && !is_in_backward()});
   host_language().throw_budget_error(error);
   throw error;

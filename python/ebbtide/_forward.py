@@ -2,6 +2,7 @@ import inspect
 import warnings
 import weakref
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ _UNDER_A_TRANSFORM = (
 _forwards: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Forward]]" = (
     weakref.WeakKeyDictionary()
 )
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """A pickle of a model that Accelerate has prepared, for one, comes back with its class's."""
+    own = vars(module).get("forward")
+    is_inherited = isinstance(own, MethodType) and own.__func__ is type(module).forward
+    return own is not None and not is_inherited
 
 
 class Forward:
@@ -45,7 +53,7 @@ class Forward:
     def find(module: nn.Module) -> "Forward | None":
         """Also finds it under whatever other libraries have put over it since."""
         found = _forwards.get(module)
-        return found() if found else None
+        return found() if found and _has_own_forward(module) else None
 
     @staticmethod
     def install(module: nn.Module) -> "Forward":
@@ -56,6 +64,12 @@ class Forward:
             replaced = module.forward if is_scripted else vars(module).get("forward")
             forward = vars(module)["forward"] = Forward(module, replaced)
         return forward
+
+    def set_runtime(self, runtime: Runtime | None) -> None:
+        if self.runtime is not None:
+            self.runtime._core.close()
+        self.runtime = runtime
+        self.remove_if_idle()
 
     def remove_if_idle(self) -> None:
         attributes = vars(self.module)
@@ -129,8 +143,12 @@ class Forward:
         return Forward, (self.module, self._replaced, self.runtime, self.mark)
 
 
-def runtimes_in(model: nn.Module) -> list[Runtime]:
+def wrapped_in(model: nn.Module) -> list[Forward]:
     """The model's own if it is wrapped, and otherwise those of the modules inside it."""
     forwards = [Forward.find(module) for module in model.modules()]
-    runtimes = [forward.runtime for forward in forwards if forward and forward.runtime]
-    return runtimes[:1] if forwards[0] and forwards[0].runtime else runtimes
+    wrapped = [forward for forward in forwards if forward and forward.runtime]
+    return wrapped[:1] if forwards[0] in wrapped else wrapped
+
+
+def runtimes_in(model: nn.Module) -> list[Runtime]:
+    return [forward.runtime for forward in wrapped_in(model) if forward.runtime]

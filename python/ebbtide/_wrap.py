@@ -3,7 +3,7 @@ from typing import Literal, TypeVar, get_args
 from torch import nn
 
 from ebbtide import _native
-from ebbtide._forward import Forward, runtimes_in
+from ebbtide._forward import Forward, runtimes_in, wrapped_in
 from ebbtide._graph import Graph
 from ebbtide._options import Amount, PathText, require_module
 from ebbtide._runtime import Runtime, Stats
@@ -35,19 +35,18 @@ def wrap(
         recompute=recompute,
         plan=plan,
     )
-    unwrap(model)
-    Forward.install(model).runtime = runtime
+    Forward.install(model).set_runtime(runtime)
     return model
 
 
 def unwrap(model: ModuleT) -> ModuleT:
-    """Undoes `wrap`, if it was done, and returns the model. Existing graphs stay usable."""
+    """Undoes `wrap`, if it was done, and returns the model. Existing graphs stay usable.
+
+    Of a model that is not wrapped itself, such as DDP's, it unwraps the modules inside.
+    """
     require_module("unwrap", model)
-    forward = Forward.find(model)
-    if forward is not None and forward.runtime is not None:
-        forward.runtime._core.close()
-        forward.runtime = None
-        forward.remove_if_idle()
+    for forward in wrapped_in(model):
+        forward.set_runtime(None)
     return model
 
 

@@ -30,8 +30,8 @@ _LOGGED = ["peak_bytes", "recomputed_ops", "recomputed_bytes", "offloaded_bytes"
 class MemoryBudget(Callback):
     """Runs each training batch as one step under the budget, and logs its figures.
 
-    The options are those of `Runtime`. With none, and with one module that is wrapped already, it
-    only logs that module's figures.
+    The options are those of `Runtime`. With none, it takes those of the module that is wrapped
+    already, if there is one.
     """
 
     def __init__(
@@ -52,21 +52,23 @@ class MemoryBudget(Callback):
         )
         given = (budget, host_budget, link_bandwidth, plan)
         self._has_options = not recompute or any(option is not None for option in given)
-        self._only_logs = False
         self._scope: _native.Scope | None = None
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        wrapped = runtimes_in(pl_module)
-        self._only_logs = not self._has_options and len(wrapped) == 1
-        if self._only_logs:
+        wrapped = [] if self._has_options else runtimes_in(pl_module)
+        if len(wrapped) > 1:
+            raise ValueError(
+                f"ebbtide: {len(wrapped)} modules are wrapped, but a training batch has one "
+                "budget. Give it to MemoryBudget."
+            )
+        if wrapped:
             self.runtime = wrapped[0]
 
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
         self._close(has_failed=False)
-        if not self._only_logs:
-            self._scope = self.runtime._open(pl_module, batch, is_explicit=True)
+        self._scope = self.runtime._open(pl_module, batch, is_explicit=True)
 
     def on_train_batch_end(
         self,

@@ -1,4 +1,5 @@
 import inspect
+import pickle
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -10,18 +11,12 @@ import torch
 import transformers
 
 import ebbtide
-from harness import RECOMPUTE, check, evicted
+from harness import RECOMPUTE, ROWS, assert_trains_exactly, batch, check, evicted, tight, tower
 from hub_models import HUB_MODELS, gpt2, tokens
 from measure import PeakMeter, digest, storage_bytes, training_state, weights_of
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:(?!ebbtide)")
-
-
-@pytest.fixture(autouse=True)
-def _forget_accelerators():
-    yield
-    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def step_on(make_inputs):
@@ -119,6 +114,31 @@ def test_accelerate_with_mixed_precision_and_accumulation(mode, wraps_first):
     model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
     assert next(iter(inspect.signature(model.forward).parameters)) == "input_ids"
     assert model(tokens(2)).logits.dtype == torch.float32
+
+
+@pytest.mark.parametrize("is_pickled", [True, False])
+def test_wrapping_again_after_accelerate_has_rebuilt_forward(is_pickled):
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    if is_pickled:
+        model = accelerator.prepare(ebbtide.wrap(tower(), **tight(RECOMPUTE)))
+        model = pickle.loads(pickle.dumps(model))
+    else:
+        model = ebbtide.wrap(accelerator.prepare(tower()), **tight(RECOMPUTE))
+        model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    with pytest.raises(ValueError, match="not wrapped"):
+        ebbtide.stats(model)
+    assert_trains_exactly(ebbtide.wrap(model, **tight(RECOMPUTE)), RECOMPUTE)
+
+
+def test_accelerate_finds_the_batch_that_fits_the_budget():
+    model = ebbtide.wrap(tower(), **tight(RECOMPUTE))
+
+    @accelerate.find_executable_batch_size(starting_batch_size=8 * ROWS)
+    def train(rows):
+        model(batch(rows)).sum().backward()
+        return rows
+
+    assert ROWS <= train() < 8 * ROWS
 
 
 class Meter(transformers.TrainerCallback):

@@ -40,6 +40,15 @@ def test_wrap_returns_the_same_object_and_unwrap_leaves_no_trace():
         ebbtide.stats(model)
 
 
+def test_unwrap_reaches_into_a_module_around_the_wrapped_one_and_wrap_does_not():
+    inner = ebbtide.wrap(tower(), **tight(RECOMPUTE))
+    outer = ebbtide.wrap(nn.Sequential(inner), budget="1GiB")
+    ebbtide.unwrap(outer)
+    assert_trains_exactly(inner, RECOMPUTE)
+    ebbtide.unwrap(outer)
+    assert "forward" not in vars(inner)
+
+
 def test_a_direct_call_of_forward_is_a_step_too(mode):
     check(tower, mode, lambda model, _: model.forward(batch()).sum().backward())
 

@@ -14,13 +14,15 @@ CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("ignore:(?!ebbtide)")
 
 
-def fit(folder, callbacks, package=lightning.pytorch, wrap=None, fails=False, **options):
+def fit(folder, callbacks, package=lightning.pytorch, wrapped=lambda _: [], fails=False, **options):
     """Returns the final state, the peak, and the logged rows."""
 
     class Task(package.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = ebbtide.wrap(tower(), **wrap) if wrap else tower()
+            self.net = tower()
+            for module in wrapped(self):
+                ebbtide.wrap(module, **tight(RECOMPUTE))
 
         def training_step(self, _batch):
             loss = self.net(batch()).square().mean()
@@ -76,12 +78,17 @@ def test_the_callback_keeps_the_budget_and_logs_figures(package, options, mode, 
         assert float(row[evictions]) > 0
 
 
-def test_with_no_options_it_logs_for_a_wrapped_module(tmp_path):
-    options = tight(RECOMPUTE)
-    state, peak_bytes, rows = fit(tmp_path, [MemoryBudget()], wrap=options)
+@pytest.mark.parametrize("wrapped", [lambda task: [task.net], lambda task: [task]])
+def test_with_no_options_it_takes_those_of_a_wrapped_module(wrapped, tmp_path):
+    state, peak_bytes, rows = fit(tmp_path, [MemoryBudget()], wrapped=wrapped)
     assert state == fit(tmp_path, [])[0]
-    assert peak_bytes <= options["budget"]
+    assert peak_bytes <= tight(RECOMPUTE)["budget"]
     assert [float(row["ebbtide/recomputed_ops"]) > 0 for row in rows] == [True] * 4
+
+
+def test_it_does_not_choose_between_wrapped_modules(tmp_path):
+    with pytest.raises(ValueError, match="8 modules are wrapped"):
+        fit(tmp_path, [MemoryBudget()], wrapped=lambda task: task.net)
 
 
 def test_an_exception_ends_the_step(tmp_path):
