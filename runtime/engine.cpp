@@ -90,7 +90,7 @@ void Engine::end_step(bool is_complete, const ReadTimes& read_times) {
   if (is_complete && !coasting_.has_begun()) meter_.end_step(counts);
   if (has_evicted) coasting_.give_up();
   coasting_.end_step(is_complete, counts);
-  if (is_complete) known_late_bytes_ = late_bytes_;
+  if (is_complete) known_late_bytes_ = std::max(known_late_bytes_.value_or(0), late_bytes_);
   keeper_.set_unknown_bytes(0);
   keeper_.set_first_tick(++tick_);
   residency_.collect_garbage();

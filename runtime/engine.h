@@ -162,7 +162,7 @@ class Engine {
   std::int64_t tick_ = 0;
   std::int64_t save_count_ = 0;
   std::int64_t late_bytes_ = 0;
-  /// Of the last complete step.
+  /// The most of any complete step: what one step makes, such as DDP's buckets, the next may read.
   std::optional<std::int64_t> known_late_bytes_;
   std::size_t next_small_look_ = 0;
   /// No known step is like this one, so its values are fingerprinted.

@@ -20,6 +20,19 @@ def test_a_new_shape_every_batch(mode):
     check(tower, mode, step_with_rows(rows), share=0.4, steps=len(rows))
 
 
+def test_room_is_left_for_a_tensor_that_only_some_steps_read_late(mode):
+    def step(model, index):
+        labels = batch(2 * ROWS)
+        loss = model(batch(ROWS - 200 * index)).sum()
+        (loss + labels.sum() if index != 1 else loss).backward()
+
+    # Where it is not read, it is not counted.
+    wrapped = train(tower, step, options := tight(mode, 20))
+    assert wrapped.results == train(tower, step).results
+    assert evicted(wrapped.stats[2], mode) > 0
+    assert wrapped.peak_bytes[2] <= options["budget"]
+
+
 def test_a_plan_carries_over_to_slightly_smaller_shapes(mode):
     rows = [ROWS, *range(ROWS - 8, ROWS - 80, -8)]
     stats = check(tower, mode, step_with_rows(rows), steps=len(rows)).stats
