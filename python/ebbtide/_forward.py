@@ -129,7 +129,7 @@ class Forward:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Caller, Callable[..., Any], _native.Scope | None, _native.MarkScope | None]:
         module, step, marked = self.module, None, None
-        call, forward = caller_for(type(module)), self.__wrapped__
+        call, forward = caller_for(module), self.__wrapped__
         if self.runtime is not None and torch.is_grad_enabled():
             if is_transforming():
                 warnings.warn(_UNDER_A_TRANSFORM, stacklevel=2)

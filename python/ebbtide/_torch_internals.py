@@ -38,11 +38,24 @@ def _call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return function(*args, **kwargs)
 
 
-def caller_for(module_class: type) -> Caller:
-    """A frame from which Dynamo compiles a forward as one graph, even one of torch's own.
+@uncompiled(compiles_callees=True)
+def _call_unseen(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    return function(*args, **kwargs)
 
+
+def caller_for(module: torch.nn.Module) -> Caller:
+    """A frame from which Dynamo compiles the same graphs of a forward as it would unwrapped.
+
+    That is one graph, even of torch's own classes, except under an older torch's `Module.compile`.
     Dynamo keeps few versions of any one code object, so each class gets a copy.
     """
+    if module._compiled_call_impl is not None and not hasattr(
+        torch._dynamo.OptimizedModule, "_should_wrap_module_call_impl"
+    ):
+        return _call_unseen
+    module_class = type(module)
     if module_class not in _callers:
         _callers[module_class] = types.FunctionType(_call.__code__.replace(), globals())
     return _callers[module_class]
