@@ -343,6 +343,22 @@ def test_the_traced_cpu_graph_is_the_real_steps(as_json):
     assert outline(as_json(traced)) == outline(as_json(ebbtide.graph(model)))
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "stride"), [(16, 8, 1), (3, 8, 1), (8, 1, 1), (24, 40, 1), (32, 64, 2)]
+)
+def test_a_convolutions_workspace_on_the_cpu_is_not_understated(inputs, outputs, stride, as_json):
+    def workspaces(graph):
+        ops = as_json(graph)["ops"]
+        return [op["workspace_bytes"] for op in ops if "convolution" in op["name"]]
+
+    model = nn.Sequential(nn.Tanh(), nn.Conv2d(inputs, outputs, 3, stride, 1))
+    x = torch.randn(32, inputs, 32, 32, requires_grad=True)
+    traced = workspaces(ebbtide.trace(model, x, loss_fn=torch.norm, device="cpu"))
+    ebbtide.wrap(model, budget="1GiB")(x).norm().backward()
+    for predicted, real in zip(traced, workspaces(ebbtide.graph(model)), strict=True):
+        assert predicted >= 0.95 * real > 0
+
+
 def test_a_wrapped_marked_model_is_traced_and_goes_on_training():
     model = ebbtide.wrap(tower(), **tight(RECOMPUTE, 24))
     ebbtide.mark(model[2], "keep")

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "torch_ext/managed_device.h"
 #include "torch_ext/trace/workspace.h"
@@ -30,10 +31,10 @@ class ShapeDevice final : public ManagedDevice {
   }
   void start_op(planner::OpId /*op*/) override {}
   OpMeasurement finish_op(std::int64_t output_bytes) override {
-    const std::int64_t like_outputs = workspace_.outputs * output_bytes;
-    return {.rise_bytes =
-                output_bytes + (workspace_.is_either ? std::max(workspace_.bytes, like_outputs)
-                                                     : workspace_.bytes + like_outputs)};
+    const std::int64_t least_bytes = workspace_.is_at_least_the_outputs ? output_bytes : 0;
+    const std::int64_t padding_bytes =
+        std::llround(workspace_.padding_share * static_cast<double>(output_bytes));
+    return {.rise_bytes = output_bytes + std::max(workspace_.bytes, least_bytes) + padding_bytes};
   }
 
  private:

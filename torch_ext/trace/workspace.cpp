@@ -38,18 +38,48 @@ bool is_in_rows_or_columns(const at::Tensor& tensor) {
          (tensor.stride(-2) == 1 && tensor.stride(-1) >= tensor.size(-2));
 }
 
-Workspace convolution_workspace(bool is_cuda, bool is_backward, const Tensors& tensors) {
+Workspace cudnn_workspace(bool is_backward, const Tensors& tensors) {
   const at::Tensor& image = tensors.at(is_backward ? 1 : 0);
   const at::Tensor& weight = tensors.at(is_backward ? 2 : 1);
   const std::int64_t copied_bytes = copy_bytes(tensors, is_in_an_image_layout);
-  const std::int64_t gradient_bytes = is_backward ? dense_bytes(tensors[0]) : 0;
-  if (!is_cuda) {
-    // oneDNN copies all that it reads and makes to a layout of its own.
-    return {copied_bytes + dense_bytes(image) + gradient_bytes + dense_bytes(weight),
-            is_backward ? 0 : 1};
-  }
   if (weight.numel() == weight.size(0) * weight.size(1)) return {copied_bytes};
-  return {copied_bytes + std::max(dense_bytes(image), gradient_bytes), is_backward ? 0 : 1, true};
+  const std::int64_t gradient_bytes = is_backward ? dense_bytes(tensors[0]) : 0;
+  return {copied_bytes + std::max(dense_bytes(image), gradient_bytes), !is_backward};
+}
+
+/// oneDNN's own layout holds channels in blocks, of 16 with AVX-512.
+std::int64_t in_blocks(std::int64_t channels) {
+  constexpr std::int64_t kBlock = 16;
+  return (channels + kBlock - 1) / kBlock * kBlock;
+}
+
+std::int64_t blocked_bytes(const at::Tensor& image) {
+  return dense_bytes(image) / std::max<std::int64_t>(image.size(1), 1) * in_blocks(image.size(1));
+}
+
+/// It copies all that it reads and makes to its own layout, unless channels are last.
+Workspace onednn_workspace(bool is_backward, const OpSite& site, const Tensors& tensors) {
+  const at::Tensor& image = tensors.at(is_backward ? 1 : 0);
+  const at::Tensor& weight = tensors.at(is_backward ? 2 : 1);
+  constexpr auto kLast = at::MemoryFormat::ChannelsLast;
+  if (image.suggest_memory_format() == kLast || weight.suggest_memory_format() == kLast) {
+    const auto suits = [](const at::Tensor& t) { return t.dim() != 4 || t.is_contiguous(kLast); };
+    return {copy_bytes(tensors, suits) + dense_bytes(weight)};
+  }
+  const std::int64_t copied_bytes = copy_bytes(tensors, is_in_rows) + dense_bytes(weight);
+  if (is_backward) {
+    const bool is_strided = std::ranges::max(site.arguments[4].toIntVector()) > 1;
+    const std::int64_t second_bytes =
+        std::max(blocked_bytes(tensors[0]), is_strided ? blocked_bytes(image) : 0);
+    return {copied_bytes + blocked_bytes(image) + second_bytes};
+  }
+  const bool is_transposed = site.arguments[6].toBool();
+  const std::int64_t channels = std::max<std::int64_t>(
+      is_transposed ? weight.size(1) * site.arguments[8].toInt() : weight.size(0), 1);
+  // A first layer's few colours are read as they are.
+  const std::int64_t image_bytes = image.size(1) <= 4 ? dense_bytes(image) : blocked_bytes(image);
+  return {copied_bytes + image_bytes, true,
+          static_cast<double>(in_blocks(channels) - channels) / static_cast<double>(channels)};
 }
 
 }  // namespace
@@ -64,7 +94,9 @@ Workspace workspace_of(planner::DeviceKind kind, const OpSite& site) {
   const bool is_cuda = kind == planner::DeviceKind::kCuda;
   const Arithmetic arithmetic = site.traits.arithmetic;
   if (arithmetic == Arithmetic::kConvolution || arithmetic == Arithmetic::kConvolutionBackward) {
-    return convolution_workspace(is_cuda, arithmetic != Arithmetic::kConvolution, tensors);
+    const bool is_backward = arithmetic != Arithmetic::kConvolution;
+    return is_cuda ? cudnn_workspace(is_backward, tensors)
+                   : onednn_workspace(is_backward, site, tensors);
   }
   if (arithmetic == Arithmetic::kProduct) return {copy_bytes(tensors, is_in_rows_or_columns)};
   if (arithmetic == Arithmetic::kAttentionBackward && is_cuda) {

@@ -8,12 +8,11 @@
 
 namespace ebbtide::torch_ext {
 
-/// Workspace is `bytes`, plus `outputs` times the size of the op's outputs.
 struct Workspace {
   std::int64_t bytes = 0;
-  std::int64_t outputs = 0;
-  /// The two are alternatives, and the larger counts.
-  bool is_either = false;
+  bool is_at_least_the_outputs = false;
+  /// On top of that, as a share of the outputs' size.
+  double padding_share = 0;
 };
 
 Workspace workspace_of(planner::DeviceKind kind, const OpSite& site);
