@@ -49,6 +49,9 @@ class Field:
             self._trainers[name] = Trainer(self._make, options)
         except ebbtide.BudgetError:
             print(f"  {method} does not fit {budget_bytes / self.plain_bytes:.2f} of the peak")
+            # Autograd keeps a failed backward's tensors until the next one, whose peak would be
+            # measured short by them.
+            torch.ones((), requires_grad=True).exp().backward()
 
     def _add(self, name: str, trainer: Trainer) -> None:
         # Compiling is no part of a step's memory, so the last step counts.
