@@ -74,7 +74,7 @@ def _name_modules(model: nn.Module, tracer: _native.Tracer, mode: MetaMode) -> N
 def _refuse_torchscript(model: nn.Module) -> None:
     """Its tensors live in C++, where no twin can take their place."""
     for name, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule) and [*module.parameters(), *module.buffers()]:
+        if isinstance(module, torch.jit.ScriptModule) and named_weights(module):
             raise TraceError(
                 f"ebbtide.trace: {name or 'the model'} is a TorchScript module. Trace the module "
                 "that it was made from, or save the graph of a real step: "
