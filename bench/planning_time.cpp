@@ -5,7 +5,7 @@
 
 #include "bench/graphs.h"
 #include "planner/planner.h"
-#include "runtime/stopwatch.h"
+#include "runtime/support/stopwatch.h"
 
 namespace ebbtide::planner {
 namespace {

@@ -3,7 +3,7 @@
 #include <memory>
 #include <optional>
 
-#include "runtime/transfer.h"
+#include "runtime/transfer/transfer.h"
 
 namespace ebbtide::cuda {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/driver.h"
+#include "runtime/transfer/driver.h"
 
 namespace ebbtide::cuda {
 

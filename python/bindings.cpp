@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "torch_ext/host_language.h"
-#include "torch_ext/runtime_core.h"
+#include "torch_ext/api/runtime_core.h"
+#include "torch_ext/support/host_language.h"
 
 namespace ebbtide::torch_ext {
 namespace {

@@ -11,7 +11,7 @@
 #include "planner/offline/floor.h"
 #include "planner/report/outputs.h"
 #include "python/bindings.h"
-#include "torch_ext/settings.h"
+#include "torch_ext/step/settings.h"
 
 namespace ebbtide::torch_ext {
 namespace {

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/hash.h"
+#include "runtime/support/hash.h"
 
 namespace ebbtide::runtime {
 namespace {

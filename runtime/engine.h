@@ -8,10 +8,10 @@
 #include <span>
 #include <string_view>
 
-#include "runtime/budget_keeper.h"
-#include "runtime/coasting.h"
-#include "runtime/navigator.h"
-#include "runtime/step_meter.h"
+#include "runtime/execute/budget_keeper.h"
+#include "runtime/execute/coasting.h"
+#include "runtime/plans/navigator.h"
+#include "runtime/record/step_meter.h"
 
 namespace ebbtide::runtime {
 

@@ -2,13 +2,13 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 add_library(ebbtide_torch SHARED
   # On the path of every op.
-  captured_op.cpp cpu_device.cpp cpu_ledger.cpp holdings.cpp marks.cpp numeric_flags.cpp
-  op_capture.cpp op_traits.cpp random_state.cpp recorded_op.cpp runtime_core.cpp saved_tensor.cpp
-  session.cpp storage_buffer.cpp thread_state.cpp torch_internals.cpp
+  capture/captured_op.cpp device/cpu_device.cpp device/cpu_ledger.cpp step/holdings.cpp ops/marks.cpp replay/numeric_flags.cpp
+  capture/op_capture.cpp ops/op_traits.cpp replay/random_state.cpp replay/recorded_op.cpp api/runtime_core.cpp capture/saved_tensor.cpp
+  step/session.cpp device/storage_buffer.cpp step/thread_state.cpp support/torch_internals.cpp
   # The rest.
-  accelerator_device.cpp allocator_watch.cpp budget_message.cpp drivers.cpp managed_device.cpp
-  op_forecast.cpp op_work.cpp profiled_transfer.cpp runtime.cpp save_interception.cpp settings.cpp
-  sliced_op.cpp state_finder.cpp step_export.cpp trace/kernel_choices.cpp trace/shape_device.cpp
+  device/accelerator_device.cpp device/allocator_watch.cpp step/budget_message.cpp device/drivers.cpp device/managed_device.cpp
+  device/op_forecast.cpp ops/op_work.cpp device/profiled_transfer.cpp api/runtime.cpp capture/save_interception.cpp step/settings.cpp
+  replay/sliced_op.cpp step/state_finder.cpp step/step_export.cpp trace/kernel_choices.cpp trace/shape_device.cpp
   trace/tracer.cpp trace/workspace.cpp trace/autocast_rules.cpp)
 add_library(Ebbtide::torch ALIAS ebbtide_torch)
 ebbtide_configure(ebbtide_torch)

@@ -1,4 +1,4 @@
-#include "runtime/coasting.h"
+#include "runtime/execute/coasting.h"
 
 #include <gtest/gtest.h>
 

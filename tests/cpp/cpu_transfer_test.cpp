@@ -1,6 +1,6 @@
-#include "runtime/cpu_transfer.h"
+#include "runtime/transfer/cpu_transfer.h"
 
-#include "runtime/stopwatch.h"
+#include "runtime/support/stopwatch.h"
 #include "tests/cpp/transfer_contract.h"
 
 namespace ebbtide::runtime {

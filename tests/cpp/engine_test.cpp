@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "runtime/scope_exit.h"
+#include "runtime/support/scope_exit.h"
 #include "tests/cpp/toy_framework.h"
 
 namespace ebbtide::runtime {

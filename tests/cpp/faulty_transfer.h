@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/cpu_transfer.h"
+#include "runtime/transfer/cpu_transfer.h"
 
 namespace ebbtide::runtime {
 

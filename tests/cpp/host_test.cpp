@@ -3,8 +3,8 @@
 #include <fstream>
 #include <random>
 
-#include "runtime/host_memory.h"
-#include "runtime/host_pool.h"
+#include "runtime/transfer/host_memory.h"
+#include "runtime/transfer/host_pool.h"
 #include "tests/cpp/faulty_transfer.h"
 
 namespace ebbtide::runtime {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "runtime/engine.h"
-#include "runtime/hash.h"
+#include "runtime/support/hash.h"
 #include "tests/cpp/faulty_transfer.h"
 
 namespace ebbtide::runtime {

@@ -10,7 +10,7 @@
 #include <list>
 #include <vector>
 
-#include "runtime/transfer.h"
+#include "runtime/transfer/transfer.h"
 
 namespace ebbtide::runtime {
 

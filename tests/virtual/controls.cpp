@@ -3,7 +3,7 @@
 
 #include "cuda/driver.h"
 #include "tests/virtual/torch_device.h"
-#include "torch_ext/drivers.h"
+#include "torch_ext/device/drivers.h"
 
 namespace ebbtide::virtual_device {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "runtime/hash.h"
+#include "runtime/support/hash.h"
 #include "tests/virtual/torch_device.h"
 
 namespace ebbtide::virtual_device {

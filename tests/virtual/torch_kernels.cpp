@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "runtime/scope_exit.h"
+#include "runtime/support/scope_exit.h"
 #include "tests/virtual/torch_device.h"
 
 namespace ebbtide::virtual_device {

@@ -6,8 +6,8 @@
 #include <span>
 #include <string>
 
-#include "torch_ext/op_traits.h"
-#include "torch_ext/torch_internals.h"
+#include "torch_ext/ops/op_traits.h"
+#include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
 namespace {

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "torch_ext/managed_device.h"
+#include "torch_ext/device/managed_device.h"
 #include "torch_ext/trace/workspace.h"
 
 namespace ebbtide::torch_ext {

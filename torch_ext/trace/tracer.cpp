@@ -4,7 +4,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "torch_ext/thread_state.h"
+#include "torch_ext/step/thread_state.h"
 #include "torch_ext/trace/kernel_choices.h"
 
 namespace ebbtide::torch_ext {

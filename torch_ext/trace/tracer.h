@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "torch_ext/runtime_core.h"
-#include "torch_ext/step_export.h"
+#include "torch_ext/api/runtime_core.h"
+#include "torch_ext/step/step_export.h"
 #include "torch_ext/trace/autocast_rules.h"
 
 namespace ebbtide::torch_ext {

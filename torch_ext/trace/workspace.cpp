@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "torch_ext/op_work.h"
-#include "torch_ext/torch_internals.h"
+#include "torch_ext/ops/op_work.h"
+#include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "planner/step.h"
-#include "torch_ext/managed_device.h"
+#include "torch_ext/device/managed_device.h"
 
 namespace ebbtide::torch_ext {
 

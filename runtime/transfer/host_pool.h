@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "runtime/transfer/transfer.h"
+
+namespace ebbtide::runtime {
+
+/// Host memory for offload, carved from a few large slabs that together never exceed the budget.
+/// A block may be scattered over several extents, so fragmentation never refuses one.
+class HostPool {
+ public:
+  HostPool(TransferBackend& backend, std::int64_t budget_bytes, Warn warn);
+
+  /// Nothing if the budget or the host has no room for it.
+  std::optional<HostBlock> allocate(std::int64_t bytes);
+  void release(const HostBlock& block);
+  /// Grows the pool now, as far as it can, so that `bytes` in all can be in use without growing.
+  void reserve(std::int64_t bytes);
+
+  /// Falls to what the pool already has once the host refuses a slab.
+  [[nodiscard]] std::int64_t budget_bytes() const { return budget_bytes_; }
+  [[nodiscard]] std::int64_t available_bytes() const { return budget_bytes_ - used_bytes_; }
+
+ private:
+  TransferBackend& backend_;
+  std::int64_t budget_bytes_;
+  Warn warn_;
+  std::int64_t slab_bytes_ = 0;
+  std::int64_t used_bytes_ = 0;
+  std::map<std::byte*, std::size_t> free_bytes_at_;
+  std::set<const std::byte*> slab_starts_;
+};
+
+}  // namespace ebbtide::runtime

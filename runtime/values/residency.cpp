@@ -1,0 +1,319 @@
+#include "runtime/values/residency.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "runtime/support/hash.h"
+
+namespace ebbtide::runtime {
+
+Residency::Residency(Device& device, std::unique_ptr<TransferBackend> transfer,
+                     std::int64_t host_budget_bytes, std::int64_t large_bytes, Warn warn)
+    : device_(device),
+      warn_(std::move(warn)),
+      transfer_(std::move(transfer)),
+      large_bytes_(large_bytes) {
+  if (transfer_) host_pool_.emplace(*transfer_, host_budget_bytes, warn_);
+}
+
+Residency::~Residency() {
+  for (const auto& value : values_) value->copy.reset();
+}
+
+Value& Residency::adopt(std::unique_ptr<Buffer> buffer, bool is_weight) {
+  Value& value = *values_.emplace_back(std::make_unique<Value>());
+  value.bytes = buffer->bytes();
+  value.is_weight = is_weight;
+  value.is_with_program = true;
+  place(value, std::move(buffer), false);
+  return value;
+}
+
+Value* Residency::find(const void* identity) const {
+  const auto found = by_identity_.find(identity);
+  return found == by_identity_.end() ? nullptr : found->second;
+}
+
+Recipe& Residency::add_recipe(Recipe recipe) {
+  Recipe& added = *recipes_.emplace_back(std::make_unique<Recipe>(std::move(recipe)));
+  for (Value* output : added.outputs) output->recipe = &added;
+  for (Value* input : added.inputs) {
+    input->readers.push_back(&added);
+    if (input->recipe == nullptr || input->fingerprint) update_hold(*input);
+  }
+  return added;
+}
+
+Value& Residency::supersede(Value& value, std::unique_ptr<Buffer> old_contents) {
+  await(value);
+  Value& next = *values_.emplace_back(std::make_unique<Value>());
+  next.bytes = value.bytes;
+  next.shape = value.shape;
+  next.tick = value.tick;
+  next.first_saved_tick = value.first_saved_tick;
+  next.placement = value.placement;
+  next.is_foreign = value.is_foreign;
+  next.is_weight = std::exchange(value.is_weight, false);
+  next.counts_as_kept = std::exchange(value.counts_as_kept, false);
+  next.is_with_program = std::exchange(value.is_with_program, false);
+  next.save = std::move(value.save);
+  if (next.save) next.save->value = &next;
+  const bool is_held = value.is_held;
+  place(next, take_buffer(value), is_held);
+  update_hold(next);
+  if (old_contents) {
+    place(value, std::move(old_contents), true);
+    update_hold(value);
+  }
+  return next;
+}
+
+void Residency::place(Value& value, std::unique_ptr<Buffer> buffer, bool is_held) {
+  by_identity_[buffer->identity()] = &value;
+  value.buffer = std::move(buffer);
+  value.is_held = is_held;
+  if (value.id != planner::kNone) graph_bytes_ += value.bytes;
+  update_lists(value);
+}
+
+std::unique_ptr<Buffer> Residency::take_buffer(Value& value) {
+  by_identity_.erase(value.buffer->identity());
+  if (value.id != planner::kNone) graph_bytes_ -= value.bytes;
+  value.is_held = false;
+  value.backup.reset();
+  std::unique_ptr<Buffer> buffer = std::move(value.buffer);
+  update_lists(value);
+  return buffer;
+}
+
+void Residency::update_lists(Value& value) {
+  (value.bytes >= large_bytes_ ? large_ : small_)
+      .set(value, value.is_on_device() && value.is_with_program && !value.is_weight);
+  evictable_.set(value, value.is_held && !value.is_with_program);
+}
+
+void Residency::set_with_program(Value& value, bool is_with_program) {
+  if (std::exchange(value.is_with_program, is_with_program) && !is_with_program) on_release_(value);
+  update_hold(value);
+}
+
+void Residency::set_id(Value& value, planner::ValueId id) {
+  if (value.is_on_device() && value.id != planner::kNone) graph_bytes_ -= value.bytes;
+  value.id = id;
+  if (value.is_on_device() && value.id != planner::kNone) graph_bytes_ += value.bytes;
+}
+
+void Residency::set_bytes(Value& value, std::int64_t bytes) {
+  if (bytes == value.bytes) return;
+  const bool is_held = value.is_held;
+  std::unique_ptr<Buffer> buffer = take_buffer(value);
+  value.bytes = bytes;
+  place(value, std::move(buffer), is_held);
+}
+
+void Residency::update_hold(Value& value) {
+  // A later plan may keep it for its readers, so it gets a last look when the program lets go.
+  const bool awaits_last_look =
+      value.is_with_program && value.fingerprint && !value.readers.empty();
+  const bool is_wanted =
+      value.is_needed() || value.is_held_by_plan || value.is_read_root() || awaits_last_look;
+  if (!is_wanted && value.is_on_host()) {
+    value.copy.reset();
+    value.is_arriving = false;
+    release_host(value);
+  }
+  if (!value.is_on_device()) return;
+  if (is_wanted && !value.is_held) {
+    value.is_held = value.buffer->hold();
+    if (!value.is_held && std::exchange(value.is_with_program, false)) on_release_(value);
+  } else if (!is_wanted && value.is_held) {
+    value.is_held = false;
+    value.buffer->let_go();
+  }
+  if (!value.is_held && !value.is_with_program) take_buffer(value);
+  update_lists(value);
+}
+
+bool Residency::can_offload(const Value& value) const {
+  return host_pool_ && !has_copy_failed_ && value.placement != planner::Placement::kDevice &&
+         value.bytes > 0 && value.bytes <= host_pool_->available_bytes() &&
+         !value.buffer->is_exported();
+}
+
+bool Residency::copy_out(Value& value) {
+  if (value.is_on_host()) return true;
+  if (!host_pool_ || !can_offload(value)) return false;
+  std::optional<HostBlock> block = host_pool_->allocate(value.bytes);
+  if (!block) return false;
+  value.host = std::move(*block);
+  try {
+    value.copy = transfer_->copy_out(value.buffer->data(), value.host);
+  } catch (const std::runtime_error& error) {
+    give_up_copy_out(value, error);
+    return false;
+  }
+  stats_.offloaded_bytes += value.bytes;
+  return true;
+}
+
+void Residency::fetch(Value& value) {
+  std::unique_ptr<Buffer> buffer = device_.allocate(value.bytes);
+  value.copy = transfer_->copy_in(buffer->data(), value.host);
+  value.is_arriving = true;
+  place(value, std::move(buffer), true);
+}
+
+void Residency::finish_copy(Value& value) {
+  if (!value.copy) return;
+  const bool was_arriving = std::exchange(value.is_arriving, false);
+  try {
+    std::exchange(value.copy, nullptr)->await();
+  } catch (const std::runtime_error& error) {
+    // Either way the source is whole.
+    if (was_arriving) {
+      take_buffer(value);
+      throw;
+    }
+    give_up_copy_out(value, error);
+  }
+}
+
+void Residency::give_up_copy_out(Value& value, const std::exception& error) {
+  release_host(value);
+  has_copy_failed_ = true;
+  warn_(std::string("a copy to the host failed, so this step offloads no more: ") + error.what());
+}
+
+void Residency::await(Value& value) {
+  finish_copy(value);
+  if (value.is_on_device()) release_host(value);
+}
+
+void Residency::release_host(Value& value) {
+  if (host_pool_ && value.is_on_host()) host_pool_->release(std::exchange(value.host, {}));
+}
+
+bool Residency::drop(Value& value) {
+  finish_copy(value);
+  if (value.recipe == nullptr && !value.is_on_host()) return false;
+  if (std::exchange(value.counts_as_kept, false)) stats_.kept_bytes -= value.bytes;
+  take_buffer(value);
+  return true;
+}
+
+void Residency::replay(Recipe& recipe, std::unique_ptr<Buffer> scratch) {
+  boost::container::small_vector<Buffer*, 4> inputs;
+  for (Value* input : recipe.inputs) {
+    inputs.push_back(input == recipe.overwritten ? scratch.get() : input->buffer.get());
+  }
+  std::vector<std::unique_ptr<Buffer>> made = recipe.kernel->replay({inputs.data(), inputs.size()});
+  if (scratch) made.front() = std::move(scratch);
+  ++stats_.recomputed_ops;
+  if (recipe.sample) {
+    std::uint64_t sample = 0;
+    for (const auto& buffer : made) {
+      sample = mix(sample, device_.sample(*buffer, recipe.overwritten != nullptr));
+    }
+    if (sample != *recipe.sample) {
+      throw std::runtime_error(
+          "ebbtide: a random op gave other numbers when it was recomputed, most likely because "
+          "another thread draws from the same generator. Give that thread its own generator, or "
+          "pass recompute=False.");
+    }
+  }
+  for (std::size_t index = 0; index < recipe.outputs.size(); ++index) {
+    Value* output = recipe.outputs[index];
+    if (output == nullptr || output->is_on_device()) continue;
+    // Bytes that the op leaves unwritten may differ from those that were fingerprinted.
+    output->fingerprint.reset();
+    if (output->is_saved()) stats_.recomputed_bytes += output->bytes;
+    place(*output, std::move(made[index]), true);
+  }
+}
+
+std::vector<Value*> Residency::dependents(Value& root) {
+  const std::uint64_t visit = new_visit();
+  std::vector<Value*> found{&root};
+  for (std::size_t next = 0; next < found.size(); ++next) {
+    Value& value = *found[next];
+    // The program may have let go since the last look.
+    if (value.is_on_device() && !value.is_held && !value.buffer->is_shared()) {
+      set_with_program(value, false);
+    }
+    if (next > 0 && value.has_own_copy()) continue;
+    for (Recipe* reader : value.readers) {
+      if (std::exchange(reader->visit, visit) == visit) continue;
+      std::ranges::copy_if(reader->outputs, std::back_inserter(found),
+                           [](const Value* output) { return output != nullptr; });
+    }
+  }
+  found.erase(found.begin());
+  return found;
+}
+
+bool Residency::abandon(Value& root, std::int64_t most_stranded_bytes) {
+  const std::vector<Value*> losers = dependents(root);
+  std::int64_t stranded_bytes = 0;
+  for (const Value* value : losers) {
+    if (value->is_needed() && !value->has_own_copy()) return false;
+    if (value->is_saved()) stranded_bytes += value->bytes;
+  }
+  if (stranded_bytes > most_stranded_bytes) return false;
+  for (Value* value : losers) revoke_recipe(*value);
+  return true;
+}
+
+void Residency::forfeit(Value& root) {
+  for (Value* value : dependents(root)) revoke_recipe(*value);
+}
+
+void Residency::revoke_recipe(Value& value) {
+  Recipe* recipe = std::exchange(value.recipe, nullptr);
+  if (recipe == nullptr) return;
+  update_hold(value);
+  std::ranges::replace(recipe->outputs, &value, nullptr);
+  if (std::ranges::any_of(recipe->outputs, [](const Value* output) { return output != nullptr; })) {
+    return;
+  }
+  recipe->kernel.reset();
+  for (Value* input : std::exchange(recipe->inputs, {})) {
+    // Readers mostly go newest first, and a weight in a loop has thousands.
+    auto& readers = input->readers;
+    readers.erase(std::find(readers.rbegin(), readers.rend(), recipe).base() - 1);
+    update_hold(*input);
+  }
+}
+
+void Residency::collect_garbage() {
+  const std::uint64_t visit = new_visit();
+  std::vector<Value*> pending;
+  for (const auto& value : values_) {
+    value->is_held_by_plan = false;
+    if (value->is_saved()) pending.push_back(value.get());
+  }
+  while (!pending.empty()) {
+    Value* value = pending.back();
+    pending.pop_back();
+    value->visit = visit;
+    if (value->recipe != nullptr && std::exchange(value->recipe->visit, visit) != visit) {
+      pending.insert(pending.end(), value->recipe->inputs.begin(), value->recipe->inputs.end());
+    }
+  }
+  const auto is_garbage = [&](const auto& item) { return item->visit != visit; };
+  for (const auto& value : values_) {
+    auto& readers = value->readers;
+    readers.erase(std::remove_if(readers.begin(), readers.end(), is_garbage), readers.end());
+    if (is_garbage(value)) {
+      if (value->recipe != nullptr)
+        std::ranges::replace(value->recipe->outputs, value.get(), nullptr);
+      value->is_with_program = false;
+    }
+    update_hold(*value);
+  }
+  std::erase_if(values_, is_garbage);
+  std::erase_if(recipes_, is_garbage);
+  has_copy_failed_ = false;
+}
+
+}  // namespace ebbtide::runtime

@@ -1,0 +1,74 @@
+#include <ebbtide/runtime.h>
+#include <torch/csrc/jit/api/module.h>
+#include <torch/nn/module.h>
+
+#include <exception>
+
+#include "planner/files/graph_file.h"
+#include "planner/files/text_file.h"
+#include "torch_ext/api/runtime_core.h"
+
+namespace ebbtide {
+namespace {
+
+torch_ext::NamedWeights named_weights(const torch::nn::Module& module) {
+  torch_ext::NamedWeights weights;
+  for (const auto& item : module.named_parameters()) weights.emplace_back(item.key(), item.value());
+  for (const auto& item : module.named_buffers()) weights.emplace_back(item.key(), item.value());
+  return weights;
+}
+
+torch_ext::NamedWeights named_weights(const torch::jit::Module& module) {
+  torch_ext::NamedWeights weights;
+  for (const auto& item : module.named_parameters()) weights.emplace_back(item.name, item.value);
+  for (const auto& item : module.named_buffers()) weights.emplace_back(item.name, item.value);
+  return weights;
+}
+
+template <typename Module>
+std::unique_ptr<torch_ext::Scope> call_into(const Module& module,
+                                            const std::shared_ptr<torch_ext::RuntimeCore>& core) {
+  if (!c10::GradMode::is_enabled()) return nullptr;
+  torch_ext::StepTensors tensors;
+  for (const at::Tensor& weight : module.parameters()) tensors.weights.push_back(weight);
+  for (const at::Tensor& buffer : module.buffers()) tensors.weights.push_back(buffer);
+  return std::make_unique<torch_ext::Scope>(core, std::move(tensors), false);
+}
+
+}  // namespace
+
+Runtime::Runtime(const Options& options)
+    : core_(std::make_shared<torch_ext::RuntimeCore>(torch_ext::Settings(options))) {}
+
+Stats Runtime::stats() const {
+  return core_->stats();
+}
+
+void Runtime::save_graph(const std::filesystem::path& path, const torch::nn::Module* named) const {
+  const auto weights = named == nullptr ? torch_ext::NamedWeights() : named_weights(*named);
+  planner::write_text_file(path, planner::graph_text(core_->last_step(weights)));
+}
+
+void Runtime::save_graph(const std::filesystem::path& path, const torch::jit::Module* named) const {
+  const auto weights = named == nullptr ? torch_ext::NamedWeights() : named_weights(*named);
+  planner::write_text_file(path, planner::graph_text(core_->last_step(weights)));
+}
+
+void Runtime::close() const {
+  core_->close();
+}
+
+Runtime::Step::Step(const Runtime& runtime)
+    : scope_(std::make_unique<torch_ext::Scope>(runtime.core_, torch_ext::StepTensors(), true)) {}
+
+Runtime::Step::Step(const Runtime& runtime, const torch::nn::Module& module)
+    : scope_(call_into(module, runtime.core_)) {}
+
+Runtime::Step::Step(const Runtime& runtime, const torch::jit::Module& module)
+    : scope_(call_into(module, runtime.core_)) {}
+
+Runtime::Step::~Step() {
+  if (scope_ && std::uncaught_exceptions() > exceptions_at_entry_) scope_->fail();
+}
+
+}  // namespace ebbtide

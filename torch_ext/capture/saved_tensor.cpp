@@ -1,0 +1,229 @@
+#include "torch_ext/capture/saved_tensor.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "torch_ext/api/runtime_core.h"
+#include "torch_ext/capture/save_interception.h"
+#include "torch_ext/ops/marks.h"
+#include "torch_ext/step/thread_state.h"
+#include "torch_ext/support/torch_internals.h"
+
+namespace ebbtide::torch_ext {
+namespace {
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+/// What `.data =` has put into tensors that were saved with this storage.
+struct Rebindings final : runtime::Save::Attachment {
+  std::vector<std::pair<WeakTensor, at::Tensor>> data_by_tensor;
+};
+
+thread_local DeferredSaves* deferred_saves = nullptr;
+
+/// The session that takes this thread's saves, outside any op.
+std::shared_ptr<Session> saving_session() {
+  ThreadState* thread = ThreadState::find();
+  if (thread == nullptr) return nullptr;
+  const ThreadState::Sessions sessions = thread->settle();
+  return !sessions.empty() && sessions.back()->is_in_step() ? sessions.back() : nullptr;
+}
+
+/// Backward is asking for one of the group's saves. Needs the session's lock.
+void resume(const std::shared_ptr<Session>& session, SaveGroup& group) {
+  session->before_unpack(group);
+  if (session->is_in_step()) ThreadState::find_or_make().make_current(session);
+}
+
+/// A save that the user's own hooks take. It is theirs entirely, but it keeps the step open.
+class UsersSave final : public ForwardingHooks {
+ public:
+  UsersSave(std::unique_ptr<SavedVariableHooks> users, std::shared_ptr<Session> session)
+      : ForwardingHooks(std::move(users)), session_(std::move(session)) {
+    const Session::Lock lock(*session_);
+    group_ = session_->join_group();
+  }
+
+  ~UsersSave() override {
+    if (!session_->is_inherited()) session_->release(nullptr, std::move(group_));
+  }
+
+  at::Tensor call_unpack_hook() override {
+    if (!session_->is_inherited()) {
+      const Session::Lock lock(*session_);
+      if (session_->is_in_step()) resume(session_, *group_);
+    }
+    return ForwardingHooks::call_unpack_hook();
+  }
+
+ private:
+  std::shared_ptr<Session> session_;
+  std::shared_ptr<SaveGroup> group_;
+};
+
+}  // namespace
+
+/// One tensor that autograd has saved. Hooks switch off autograd's version check, so it is here.
+class SavedTensor final : public torch::autograd::SavedVariableHooks {
+ public:
+  SavedTensor() = default;
+  SavedTensor(const SavedTensor&) = delete;
+  SavedTensor& operator=(const SavedTensor&) = delete;
+
+  ~SavedTensor() override {
+    if (waits_in_ != nullptr) std::ranges::replace(waits_in_->saves_, this, nullptr);
+    if (session_ && !session_->is_inherited()) session_->release(save_, std::move(group_));
+  }
+
+  void call_pack_hook(const at::Tensor& tensor) override {
+    version_ = tensor.unsafeGetTensorImpl()->version_counter();
+    saved_version_ = version_.current_version();
+    // Holding a tensor that has history would make a cycle if it is the saving node's output.
+    tensor_ = tensor.is_leaf() ? tensor : tensor.tensor_data();
+    // Autograd keeps such a leaf alive anyway.
+    if (!is_plain(tensor) || (tensor.is_leaf() && tensor.requires_grad())) return;
+    if (!is_output_of_newest_node(tensor)) original_ = WeakTensor(tensor.getIntrusivePtr());
+    mark_ = current_mark();
+    if (deferred_saves != nullptr) {
+      waits_in_ = deferred_saves;
+      waits_in_->saves_.push_back(this);
+    } else if (const std::shared_ptr<Session> session = saving_session()) {
+      const Session::Lock lock(*session);
+      hand_to(session);
+    }
+  }
+
+  at::Tensor call_unpack_hook() override {
+    check_version();
+    if (!session_) return tensor_;
+    TORCH_CHECK(!session_->is_inherited(),
+                "ebbtide: backward cannot use a graph that was made before this process forked");
+    const c10::impl::ExcludeDispatchKeyGuard unseen(kCaptureKey);
+    const Session::Lock lock(*session_);
+    resume(session_, *group_);
+    if (const at::Tensor* data = rebound_data()) return *data;
+    try {
+      return rebuild();
+    } catch (const runtime::OverBudget& cause) {
+      session_->fail(cause, c10::str("bringing back a saved tensor of shape ", view_.sizes()));
+    }
+  }
+
+  void stop_waiting() { waits_in_ = nullptr; }
+
+  void hand_to(const std::shared_ptr<Session>& session) {
+    if (!session->holdings().manages(tensor_) || !session->is_in_step()) return;
+    runtime::Value& value = session->value_of(tensor_);
+    if (value.is_weight) return;
+    runtime::Engine& engine = session->engine();
+    save_ = &engine.save(value);
+    if (!session->device().is_on_home_stream()) mark_ = Mark::kKeep;
+    if (placement_of(mark_) != planner::Placement::kAny)
+      engine.restrict(value, placement_of(mark_));
+    view_ = TensorView(tensor_);
+    tick_ = engine.tick();
+    group_ = session->join_group();
+    session_ = session;
+    tensor_.reset();
+  }
+
+ private:
+  void check_version() const {
+    if (version_.current_version() == saved_version_) return;
+    const std::string type =
+        session_ ? c10::toString(view_.type()) : c10::toString(tensor_.scalar_type());
+    const std::string shape = session_              ? c10::str(view_.sizes())
+                              : tensor_.is_nested() ? ""
+                                                    : c10::str(tensor_.sym_sizes());
+    TORCH_CHECK(false,
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: [torch.",
+                type, "Tensor ", shape, "] is at version ", version_.current_version(),
+                "; expected version ", saved_version_,
+                " instead. Hint: enable anomaly detection to find the operation that failed to "
+                "compute its gradient, with torch.autograd.set_detect_anomaly(True).");
+  }
+
+  [[nodiscard]] const at::Tensor* rebound_data() const {
+    if (!save_->attachment || !original_) return nullptr;
+    for (const auto& [tensor, data] : static_cast<Rebindings&>(*save_->attachment).data_by_tensor) {
+      if (tensor == *original_) return &data;
+    }
+    return nullptr;
+  }
+
+  at::Tensor rebuild() {
+    const c10::Storage storage = storage_of(*session_->engine().unpack(*save_, tick_).buffer);
+    session_->device().hand_over(storage);
+    const BareDispatch outside_inference_mode;
+    at::Tensor tensor = view_.over(storage);
+    tensor.unsafeGetTensorImpl()->set_version_counter(version_);
+    return tensor;
+  }
+
+  c10::VariableVersion version_{c10::VariableVersion::DISABLED};
+  std::uint32_t saved_version_ = 0;
+  Mark mark_ = Mark::kNone;
+  /// Until a session has it, which may be never.
+  at::Tensor tensor_;
+  DeferredSaves* waits_in_ = nullptr;
+  /// Where plain autograd would have kept the tensor itself.
+  std::optional<WeakTensor> original_;
+
+  std::shared_ptr<Session> session_;
+  std::shared_ptr<SaveGroup> group_;
+  runtime::Save* save_ = nullptr;
+  TensorView view_;
+  std::int64_t tick_ = 0;
+};
+
+DeferredSaves::DeferredSaves(std::shared_ptr<Session> session)
+    : session_(std::move(session)), outer_(std::exchange(deferred_saves, this)) {}
+
+DeferredSaves::~DeferredSaves() {
+  deferred_saves = outer_;
+  for (SavedTensor* save : saves_) {
+    if (save != nullptr) save->stop_waiting();
+  }
+}
+
+void DeferredSaves::hand_over() {
+  for (SavedTensor* save : saves_) {
+    if (save != nullptr) save->hand_to(session_);
+  }
+}
+
+void rebind_saves(Session& session, const at::Tensor& tensor, const at::Tensor& data) {
+  const WeakTensor key(tensor.getIntrusivePtr());
+  for (const auto& value : session.engine().residency().values()) {
+    if (!value->is_saved() || !value->save->attachment) continue;
+    for (auto& entry : static_cast<Rebindings&>(*value->save->attachment).data_by_tensor) {
+      if (entry.first == key) entry.second = data.tensor_data();
+    }
+  }
+  if (!session.holdings().manages(tensor)) return;
+  runtime::Value* value = session.engine().residency().find(identity_of(tensor));
+  if (value == nullptr || !value->is_saved()) return;
+  auto& attachment = value->save->attachment;
+  if (!attachment) attachment = std::make_unique<Rebindings>();
+  static_cast<Rebindings&>(*attachment).data_by_tensor.emplace_back(key, data.tensor_data());
+}
+
+void install_saved_tensor_hooks() {
+  intercept_saved_tensors(
+      [] {
+        if (deferred_saves != nullptr) return !is_compiling();
+        const ThreadState* thread = ThreadState::find();
+        if (thread == nullptr || is_compiling()) return false;
+        if (thread->scope != nullptr && thread->scope->is_pending()) thread->scope->open_for({});
+        return saving_session() != nullptr;
+      },
+      [](Hooks users) -> Hooks {
+        if (!users) return std::make_unique<SavedTensor>();
+        std::shared_ptr<Session> session = saving_session();
+        return session ? std::make_unique<UsersSave>(std::move(users), std::move(session))
+                       : std::move(users);
+      });
+}
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "torch_ext/step/session.h"
+
+namespace ebbtide::torch_ext {
+
+class SavedTensor;
+
+/// From then on, what autograd saves during a step is the session's to move. Call it once.
+void install_saved_tensor_hooks();
+
+/// Autograd saves an op's outputs before the op returns, when they are no values yet. While one of
+/// these is alive, this thread's saves wait in it.
+class DeferredSaves {
+ public:
+  explicit DeferredSaves(std::shared_ptr<Session> session);
+  DeferredSaves(const DeferredSaves&) = delete;
+  DeferredSaves& operator=(const DeferredSaves&) = delete;
+  /// Saves that were not handed over stay where they are.
+  ~DeferredSaves();
+
+  /// Needs the session's lock.
+  void hand_over();
+
+ private:
+  friend class SavedTensor;
+
+  std::shared_ptr<Session> session_;
+  DeferredSaves* outer_;
+  c10::SmallVector<SavedTensor*, 6> saves_;
+};
+
+/// `tensor.data = data` is about to run. Autograd would see that in a saved input.
+void rebind_saves(Session& session, const at::Tensor& tensor, const at::Tensor& data);
+
+}  // namespace ebbtide::torch_ext

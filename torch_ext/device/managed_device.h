@@ -1,0 +1,143 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "planner/step.h"
+#include "runtime/plans/warm_times.h"
+#include "runtime/transfer/driver.h"
+#include "runtime/values/device.h"
+#include "torch_ext/step/settings.h"
+
+namespace c10 {
+class OperatorHandle;
+}  // namespace c10
+
+namespace ebbtide::torch_ext {
+
+struct Account;
+struct OpTraits;
+
+/// An op of the program, as the device sees it.
+struct OpSite {
+  const c10::OperatorHandle& op;
+  const OpTraits& traits;
+  c10::ArrayRef<c10::IValue> arguments;
+  /// A plan has made room for it.
+  bool is_planned;
+  bool wants_time;
+};
+
+/// The room to make ahead of an op; none where the engine sees every allocation.
+struct OpExpectation {
+  std::int64_t likely_bytes = 0;
+  std::int64_t certain_bytes = 0;
+};
+
+struct OpMeasurement {
+  /// An estimate where the true time comes later.
+  double seconds = 0;
+  /// Both empty where the engine sees every allocation.
+  std::optional<std::int64_t> rise_bytes;
+  std::optional<std::int64_t> peak_bytes;
+};
+
+/// The device under a budget: the CPU, an accelerator, or the meta device standing in for either.
+class ManagedDevice : public runtime::Device {
+ public:
+  /// Frees about this much after the device has really run out; false if nothing can go.
+  using Relieve = std::function<bool(std::int64_t bytes)>;
+
+  explicit ManagedDevice(c10::Device device) : device_(device) {}
+
+  [[nodiscard]] c10::Device torch_device() const { return device_; }
+  [[nodiscard]] bool is_accelerator() const { return !device_.is_cpu() && !device_.is_meta(); }
+  /// Whose kernels it runs, or stands in for.
+  [[nodiscard]] virtual planner::DeviceKind kind() const {
+    return device_.is_cpu() ? planner::DeviceKind::kCpu : planner::DeviceKind::kCuda;
+  }
+  void set_relieve(Relieve relieve) { relieve_ = std::move(relieve); }
+
+  /// Of this type, on this host.
+  [[nodiscard]] virtual int count() const { return 1; }
+  virtual std::int64_t total_bytes() = 0;
+  virtual std::int64_t default_budget_bytes() = 0;
+  /// Null, after a warning, if this device cannot offload.
+  virtual std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
+                                                                  const runtime::Warn& warn) = 0;
+
+  /// Starts counting afresh, and takes the current stream as the step's own.
+  virtual void begin_step(runtime::TransferBackend* transfer) = 0;
+  virtual void end_step(std::int64_t /*peak_bytes*/) {}
+  /// Counts a storage that the step did not allocate. Returns the bytes that this added.
+  virtual std::int64_t charge(const c10::Storage& storage) = 0;
+
+  /// Where the CPU allocator books what it allocates for the step; null on an accelerator.
+  [[nodiscard]] virtual std::shared_ptr<Account> account() const { return nullptr; }
+
+  [[nodiscard]] virtual const runtime::Driver* driver() const { return nullptr; }
+
+  /// The step's own stream, on which all replays run; nothing for a device without streams.
+  [[nodiscard]] virtual std::optional<c10::Stream> home_stream() const { return std::nullopt; }
+  [[nodiscard]] virtual bool is_on_home_stream() const { return true; }
+  /// Orders the current stream after all that the step's own has been given.
+  virtual void follow_home_stream() {}
+  /// The storage may belong to another stream, which reuses it as soon as it is freed. The runtime
+  /// frees it at other times than the program would, so the program's own ordering is not enough.
+  virtual void take_in(const c10::Storage& /*storage*/) {}
+  /// Makes a storage that was just rebuilt safe to use on the current stream.
+  virtual void hand_over(const c10::Storage& /*storage*/) {}
+
+  /// Once before each op.
+  virtual OpExpectation expect_op(const OpSite& site) = 0;
+  /// Again for each attempt at the op.
+  virtual void start_op(planner::OpId op) = 0;
+  virtual OpMeasurement finish_op(std::int64_t output_bytes) = 0;
+  /// Once at the end of each step.
+  virtual runtime::ReadTimes take_times() {
+    return [](std::span<double>, bool) { return true; };
+  }
+  /// The most in use between two calls, as far as the engine has not seen it.
+  virtual std::int64_t take_unseen_peak_bytes() { return 0; }
+
+  std::unique_ptr<runtime::Buffer> allocate(std::int64_t bytes) final;
+  std::unique_ptr<runtime::Buffer> clone(runtime::Buffer& source) final;
+
+  /// Evicts until the allocator has one free block of this size, if that can be had.
+  void try_to_cache(std::int64_t bytes);
+
+  /// Runs `work`, and again after evicting for as long as the device is really out of memory.
+  template <typename Work>
+  auto with_retries(const Work& work) {
+    for (int attempt = 0;; ++attempt) {
+      try {
+        return work();
+      } catch (const c10::OutOfMemoryError&) {
+        if (!relieve_for(attempt)) throw;
+      }
+    }
+  }
+
+ protected:
+  /// Frees more with each attempt. False if nothing can go.
+  bool relieve_for(int attempt);
+
+ private:
+  c10::Device device_;
+  Relieve relieve_;
+};
+
+/// Throws c10::Error if the device's current stream is being captured into a graph.
+void refuse_graph_capture(c10::Device device);
+
+std::unique_ptr<ManagedDevice> make_cpu_device();
+std::unique_ptr<ManagedDevice> make_accelerator_device(c10::Device device);
+std::unique_ptr<ManagedDevice> make_shape_device(planner::DeviceKind kind);
+
+}  // namespace ebbtide::torch_ext

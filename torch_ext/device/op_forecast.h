@@ -1,0 +1,36 @@
+#pragma once
+
+#include <c10/core/Allocator.h>
+
+#include <cstdint>
+#include <unordered_map>
+
+#include "torch_ext/device/managed_device.h"
+
+namespace ebbtide::torch_ext {
+
+/// How much memory an op on an accelerator will take, from what its like took before.
+class OpForecast {
+ public:
+  using Stat = c10::CachingAllocator::Stat;
+
+  /// Once before each op.
+  OpExpectation expect(const OpSite& site);
+  /// From the allocator's figures around the op. Returns the most that the op added.
+  std::int64_t learn(const Stat& before, const Stat& after, std::int64_t output_bytes);
+
+  /// Of the last op, with its shapes.
+  [[nodiscard]] std::uint64_t op_key() const { return op_key_; }
+  [[nodiscard]] std::int64_t input_bytes() const { return input_bytes_; }
+
+ private:
+  void describe(const c10::IValue& argument);
+
+  std::unordered_map<std::uint64_t, OpExpectation> known_ops_;
+  std::uint64_t op_key_ = 0;
+  std::int64_t input_bytes_ = 0;
+  /// Its size follows the data, or it tries out algorithms in whatever memory is free.
+  bool is_erratic_ = false;
+};
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <c10/core/DeviceType.h>
+#include <ebbtide/budget_error.h>
+
+#include <cstdint>
+#include <string>
+
+#include "planner/plan.h"
+#include "torch_ext/step/holdings.h"
+
+namespace ebbtide::torch_ext {
+
+/// The moment at which a budget proved too small.
+struct Shortfall {
+  c10::DeviceType device_type = c10::kCPU;
+  planner::Limits limits;
+  Holdings::Totals holdings;
+  /// In use with everything evicted, and asked for on top of that.
+  std::int64_t used_bytes = 0;
+  std::int64_t wanted_bytes = 0;
+  /// "aten::mm on [8, 16], [16, 4]", say.
+  std::string activity;
+  /// The optimizer went over, and was let finish.
+  bool is_update = false;
+  bool is_in_optimized_torchscript = false;
+  /// In forward with gradients off, as compiled graphs and custom Functions run.
+  bool is_inside_one_node = false;
+};
+
+/// Says what sets the floor, what is known to be needed, and what would help.
+BudgetError explain(const Shortfall& shortfall);
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,80 @@
+#include "torch_ext/step/holdings.h"
+
+#include "torch_ext/support/torch_internals.h"
+
+namespace ebbtide::torch_ext {
+namespace {
+
+std::int64_t bytes_of(const WeakStorage& weak) {
+  const auto storage = weak.lock();
+  return storage ? static_cast<std::int64_t>(storage->nbytes()) : 0;
+}
+
+}  // namespace
+
+bool Holdings::manages(const at::Tensor& tensor) const {
+  return tensor.defined() && tensor.device() == device_.torch_device() && is_plain(tensor) &&
+         tensor.storage().nbytes() > 0;
+}
+
+std::int64_t Holdings::begin_step(const StepTensors& tensors) {
+  std::erase_if(state_, [](const auto& entry) { return entry.second.expired(); });
+  std::int64_t gone_bytes = 0;
+  std::erase_if(weights_, [&](const auto& entry) {
+    if (entry.second.storage.expired()) gone_bytes += entry.second.found_bytes;
+    return !entry.second.is_used || entry.second.storage.expired();
+  });
+  offered_states_ = tensors.optimizer_states;
+  for (auto& [identity, weight] : weights_) {
+    weight.is_used = false;
+    if (auto storage = weight.storage.lock()) device_.charge(c10::Storage(std::move(storage)));
+    charge_state_of(identity);
+  }
+  for (const auto& entry : state_) {
+    if (auto storage = entry.second.lock()) device_.charge(c10::Storage(std::move(storage)));
+  }
+  for (const at::Tensor& weight : tensors.weights) add_weight(weight);
+  for (auto& entry : weights_) entry.second.found_bytes = 0;
+  return gone_bytes;
+}
+
+std::int64_t Holdings::charge_state_of(const void* weight) {
+  std::int64_t bytes = 0;
+  for (const auto& offered : offered_states_) {
+    const auto [first, last] = offered->by_weight.equal_range(weight);
+    for (auto offer = first; offer != last; ++offer) {
+      if (auto storage = offer->second.lock()) {
+        if (storage->device() != device_.torch_device()) continue;
+        if (!state_.try_emplace(storage.get(), offer->second).second) continue;
+        bytes += device_.charge(c10::Storage(std::move(storage)));
+      }
+    }
+  }
+  return bytes;
+}
+
+Holdings::Charge Holdings::add_weight(const at::Tensor& weight) {
+  if (!manages(weight)) return {};
+  const std::int64_t bytes =
+      device_.charge(weight.storage()) + charge_state_of(identity_of(weight));
+  Weight& known =
+      weights_.try_emplace(identity_of(weight), Weight{weight.storage().getWeakStorageImpl()})
+          .first->second;
+  known.is_trained = weight.requires_grad();
+  known.is_used = true;
+  known.found_bytes += bytes;
+  const bool has_gradient = weight.is_leaf() && manages(weight.grad());
+  return {bytes + (has_gradient ? device_.charge(weight.grad().storage()) : 0), bytes};
+}
+
+Holdings::Totals Holdings::totals() const {
+  Totals totals;
+  for (const auto& entry : weights_) {
+    totals.weight_bytes += bytes_of(entry.second.storage);
+    if (entry.second.is_trained) totals.gradient_bytes += bytes_of(entry.second.storage);
+  }
+  for (const auto& entry : state_) totals.optimizer_bytes += bytes_of(entry.second);
+  return totals;
+}
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "torch_ext/device/managed_device.h"
+#include "torch_ext/step/optimizer_state.h"
+
+namespace ebbtide::torch_ext {
+
+/// What the front end knows a step to use, before the step runs.
+struct StepTensors {
+  /// Parameters and buffers.
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> inputs;
+  /// Other models' may be among them.
+  std::vector<std::shared_ptr<OptimizerState>> optimizer_states;
+  /// Weights may be freed and gathered again in mid-step, as FSDP does.
+  bool is_sharded = false;
+};
+
+/// The memory that no eviction can free: weights, their gradients and their optimizer state.
+/// It is charged to the budget, and remembered from step to step. It keeps nothing alive.
+class Holdings {
+ public:
+  struct Totals {
+    std::int64_t weight_bytes = 0;
+    /// Once backward has made them all.
+    std::int64_t gradient_bytes = 0;
+    std::int64_t optimizer_bytes = 0;
+  };
+
+  /// What a call added to the account.
+  struct Charge {
+    std::int64_t bytes = 0;
+    /// Gradients are new each step, so they cannot be remembered.
+    std::int64_t remembered_bytes = 0;
+  };
+
+  explicit Holdings(ManagedDevice& device) : device_(device) {}
+
+  /// Charges what earlier steps found and is still alive. Call after ManagedDevice::begin_step.
+  /// Returns the bytes of what the last step found and has gone since, such as an input that needs
+  /// gradients: this step will probably find its like.
+  std::int64_t begin_step(const StepTensors& tensors);
+  /// Charges a weight with its gradient and state.
+  Charge add_weight(const at::Tensor& weight);
+  void add_state(const WeakStorage& state) {
+    state_.try_emplace(state._unsafe_get_target(), state);
+  }
+
+  [[nodiscard]] bool is_weight(const void* identity) const { return weights_.contains(identity); }
+  [[nodiscard]] Totals totals() const;
+  [[nodiscard]] bool manages(const at::Tensor& tensor) const;
+
+ private:
+  struct Weight {
+    WeakStorage storage;
+    bool is_trained = false;
+    bool is_used = false;
+    /// Charged in the middle of the step.
+    std::int64_t found_bytes = 0;
+  };
+
+  std::int64_t charge_state_of(const void* weight);
+
+  ManagedDevice& device_;
+  std::unordered_map<const void*, Weight> weights_;
+  std::unordered_map<const void*, WeakStorage> state_;
+  /// Charged weight by weight, if and when the step turns out to use them.
+  std::vector<std::shared_ptr<OptimizerState>> offered_states_;
+};
+
+}  // namespace ebbtide::torch_ext

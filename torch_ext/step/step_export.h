@@ -1,0 +1,30 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "planner/step.h"
+#include "runtime/record/recorder.h"
+
+namespace ebbtide::torch_ext {
+
+/// By runtime::OpDetail::owner.
+using ModuleNames = std::unordered_map<std::uintptr_t, std::string>;
+/// As named_parameters() gives them.
+using NamedWeights = std::vector<std::pair<std::string, at::Tensor>>;
+
+inline constexpr const char* kNoGraphYet =
+    "ebbtide: there is no graph yet: no step has run through backward";
+
+/// An op that reads a weight belongs to that weight's module.
+ModuleNames modules_of(const NamedWeights& weights);
+
+/// The recording's graph with its notes. An op with no owner is named by the ops around it.
+planner::Step to_step(const runtime::Recording& recording, const ModuleNames& names);
+
+}  // namespace ebbtide::torch_ext

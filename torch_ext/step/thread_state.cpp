@@ -1,0 +1,128 @@
+#include "torch_ext/step/thread_state.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "torch_ext/support/fork_count.h"
+#include "torch_ext/support/torch_internals.h"
+
+namespace ebbtide::torch_ext {
+namespace {
+
+struct Registry {
+  std::mutex mutex;
+  std::unordered_map<std::uint64_t, std::weak_ptr<ThreadState>> by_thread;
+};
+
+/// Never destroyed, and made anew in a forked child.
+Registry& registry() {
+  static Registry* instance = [] {
+    pthread_atfork(nullptr, nullptr, [] { instance = new Registry; });
+    return new Registry;
+  }();
+  return *instance;
+}
+
+/// Readable for as long as the thread runs anything, its thread-local destructors included.
+thread_local bool has_slots = false;
+
+struct Slots {
+  Slots() { has_slots = true; }
+  Slots(const Slots&) = delete;
+  Slots& operator=(const Slots&) = delete;
+  ~Slots() { has_slots = false; }
+
+  int forks = fork_count();
+  std::shared_ptr<ThreadState> own;
+  std::shared_ptr<ThreadState> borrowed;
+  std::uint64_t borrowed_from = 0;
+};
+
+Slots& slots() {
+  thread_local Slots instance;
+  if (instance.forks != fork_count()) {
+    // Leaked on purpose: another thread may have held its lock at the fork.
+    static_cast<void>(new std::shared_ptr<ThreadState>(std::move(instance.own)));  // NOLINT
+    instance.borrowed_from = 0;
+    instance.forks = fork_count();
+  }
+  return instance;
+}
+
+bool is_capturing() {
+  return c10::impl::tls_is_dispatch_key_included(kCaptureKey);
+}
+
+}  // namespace
+
+ThreadState* ThreadState::find() {
+  if (!has_slots && !is_capturing()) return nullptr;
+  Slots& here = slots();
+  // Backward hands its caller's key set to the device thread, but nothing else of ours.
+  if (!is_capturing() || !is_in_backward()) return here.own.get();
+  if (here.own && here.own->is_busy()) return here.own.get();
+  // A node that was made in backward names this thread, and belongs to the graph it last ran.
+  const std::optional<std::uint64_t> owner = forward_thread_id();
+  if (owner && *owner != this_thread_id() && *owner != here.borrowed_from) {
+    const std::lock_guard lock(registry().mutex);
+    const auto found = registry().by_thread.find(*owner);
+    if (auto state = found == registry().by_thread.end() ? nullptr : found->second.lock()) {
+      here.borrowed = std::move(state);
+      here.borrowed_from = *owner;
+    }
+  }
+  return here.borrowed_from != 0 ? here.borrowed.get() : here.own.get();
+}
+
+bool ThreadState::is_busy() {
+  const std::lock_guard lock(mutex_);
+  return scope != nullptr || !sessions_.empty();
+}
+
+ThreadState& ThreadState::find_or_make() {
+  if (ThreadState* found = find()) return *found;
+  Slots& here = slots();
+  here.own = std::make_shared<ThreadState>();
+  const std::lock_guard lock(registry().mutex);
+  std::erase_if(registry().by_thread, [](const auto& entry) { return entry.second.expired(); });
+  registry().by_thread[this_thread_id()] = here.own;
+  return *here.own;
+}
+
+ThreadState::Sessions ThreadState::settle() {
+  std::unique_lock lock(mutex_);
+  Sessions sessions = sessions_;
+  lock.unlock();
+  const auto is_done = [](const auto& session) { return !session->is_watching(); };
+  for (const auto& session : sessions) session->settle();
+  if (std::ranges::none_of(sessions, is_done)) return sessions;
+  lock.lock();
+  sessions_.erase(std::remove_if(sessions_.begin(), sessions_.end(), is_done), sessions_.end());
+  // The last reference to a session must not go under the lock.
+  const Sessions done = std::exchange(sessions, sessions_);
+  lock.unlock();
+  return sessions;
+}
+
+void ThreadState::make_current(const std::shared_ptr<Session>& session) {
+  const std::lock_guard lock(mutex_);
+  if (!sessions_.empty() && sessions_.back() == session) return;
+  sessions_.erase(std::remove(sessions_.begin(), sessions_.end(), session), sessions_.end());
+  sessions_.push_back(session);
+}
+
+bool ThreadState::shed_for(const Session* asker, std::int64_t bytes) {
+  // On the CPU each session has an account of its own.
+  if (asker == nullptr || asker->device().torch_device().is_cpu()) return false;
+  std::unique_lock lock(mutex_);
+  const Sessions sessions = sessions_;
+  lock.unlock();
+  return std::ranges::any_of(sessions, [&](const auto& other) {
+    if (other->device().torch_device() != asker->device().torch_device()) return false;
+    const Session::Lock other_lock(*other, std::try_to_lock);
+    return other_lock.is_outermost() && other->engine().shed(bytes);
+  });
+}
+
+}  // namespace ebbtide::torch_ext

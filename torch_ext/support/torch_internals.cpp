@@ -1,0 +1,95 @@
+#include "torch_ext/support/torch_internals.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/SavedTensorHooks.h>
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
+#include <c10/core/CachingDeviceAllocator.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
+#include <torch/csrc/jit/runtime/interpreter.h>
+
+namespace ebbtide::torch_ext {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+/// The keys that say nothing about what kind of tensor carries them.
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): these are only bit operations.
+const DispatchKeySet kIncidentalKeys =
+    c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
+    DispatchKeySet({DispatchKey::Conjugate, DispatchKey::Negative});
+
+}  // namespace
+
+BareDispatch::BareDispatch() : BareDispatch(c10::autocast_dispatch_keyset) {}
+
+BareDispatch::BareDispatch(DispatchKeySet excluded)
+    : keys_(c10::default_included_set,
+            excluded | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                DispatchKeySet({kCaptureKey, DispatchKey::Python, DispatchKey::PythonTLSSnapshot})),
+      autograd_state_(c10::AutogradState::get_tls_state()) {
+  // Gradients are on, as they were for every recorded op: some kernels choose their path by that.
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  state.set_inference_mode(false);
+  state.set_grad_mode(true);
+}
+
+BareDispatch::~BareDispatch() {
+  c10::AutogradState::set_tls_state(autograd_state_);
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  const DispatchKeySet kind = tensor.key_set() - kIncidentalKeys;
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  return kind.highestFunctionalityKey() == DispatchKey::Dense && impl.has_storage() &&
+         !impl.has_symbolic_sizes_strides();
+}
+
+bool is_plain_dispatch(DispatchKeySet keys) {
+  const DispatchKeySet rest = keys - kIncidentalKeys - DispatchKeySet(DispatchKey::BackendSelect);
+  return rest.highestFunctionalityKey() <= DispatchKey::Dense;
+}
+
+bool is_compiling() {
+  return at::SavedTensorDefaultHooks::get_tls_state().is_tracing;
+}
+
+bool is_in_optimized_torchscript() {
+  return torch::jit::getGraphExecutorOptimize() && !torch::jit::currentCallstack().empty();
+}
+
+std::size_t owner_count(const c10::StorageImpl& storage, std::size_t reference_count) {
+  return reference_count == 2 && storage.pyobj_slot()->has_unique_reference() ? 1 : reference_count;
+}
+
+bool is_accelerator_in_use() {
+  const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator(false);
+  return type && c10::getDeviceAllocator(*type)->initialized();
+}
+
+bool is_in_backward() {
+  return torch::autograd::get_current_graph_task_id() != -1;
+}
+
+bool backward_keeps_graph() {
+  return torch::autograd::get_current_graph_task_keep_graph();
+}
+
+std::uint64_t this_thread_id() {
+  return at::RecordFunction::currentThreadId();
+}
+
+std::optional<std::uint64_t> forward_thread_id() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? std::optional(node->thread_id()) : std::nullopt;
+}
+
+bool is_output_of_newest_node(const at::Tensor& tensor) {
+  const auto& node = tensor.grad_fn();
+  return node && node->sequence_nr() + 1 == at::sequence_number::peek();
+}
+
+}  // namespace ebbtide::torch_ext
