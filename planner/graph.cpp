@@ -4,6 +4,8 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "planner/stop.h"
+
 namespace ebbtide::planner {
 namespace {
 
@@ -72,14 +74,22 @@ double Graph::seconds() const {
   return total;
 }
 
-void validate(const Graph& graph) {
-  for (ValueId id = 0; id < graph.value_count(); ++id) validate_value(graph, id);
-  for (OpId id = 0; id < graph.op_count(); ++id) validate_op(graph, id);
+void validate(const Graph& graph, const std::stop_token& stop) {
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    throw_if_stopped(stop);
+    validate_value(graph, id);
+  }
+  for (OpId id = 0; id < graph.op_count(); ++id) {
+    throw_if_stopped(stop);
+    validate_op(graph, id);
+  }
   std::vector<std::int32_t> listings(graph.values.size());
   for (const Op& op : graph.ops) {
+    throw_if_stopped(stop);
     for (const ValueId output : op.outputs) ++listings[output];
   }
   for (ValueId id = 0; id < graph.value_count(); ++id) {
+    throw_if_stopped(stop);
     require(listings[id] == (graph.values[id].producer == kNone ? 0 : 1), "value", id,
             "is not an output of its producer");
   }

@@ -3,6 +3,7 @@
 
 #include <boost/container/small_vector.hpp>
 #include <cstdint>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -66,6 +67,6 @@ struct Graph {
 };
 
 /// Throws std::invalid_argument, naming the op or value, unless the graph keeps the rules above.
-void validate(const Graph& graph);
+void validate(const Graph& graph, const std::stop_token& stop = {});
 
 }  // namespace ebbtide::planner

@@ -4,6 +4,8 @@
 #include <stdexcept>
 #include <vector>
 
+#include "planner/stop.h"
+
 namespace ebbtide::planner {
 namespace {
 
@@ -18,10 +20,11 @@ struct Whereabouts {
 
 class Walk {
  public:
-  Walk(const Problem& problem, Verdict& verdict)
+  Walk(const Problem& problem, Verdict& verdict, const std::stop_token& stop)
       : graph_(problem.graph),
         limits_(problem.limits),
         verdict_(verdict),
+        stop_(stop),
         state_(graph_.values.size()),
         starts_(graph_.ops.size()),
         ends_(graph_.ops.size()),
@@ -29,6 +32,7 @@ class Walk {
         held_from_start_(graph_.values.size()),
         rebuildable_until_(graph_.values.size(), kNone) {
     for (ValueId id = 0; id < graph_.value_count(); ++id) {
+      throw_if_stopped(stop_);
       for (const Span& span : graph_.values[id].spans) {
         starts_[span.first].push_back(id);
         ends_[span.last].push_back(id);
@@ -132,6 +136,7 @@ class Walk {
   }
 
   void perform(const Action& action) {
+    throw_if_stopped(stop_);
     const std::int32_t id = action.target;
     if (action.kind == ActionKind::kReplay || action.kind == ActionKind::kReplayInPlace) {
       replay(id, action.kind == ActionKind::kReplayInPlace);
@@ -157,6 +162,7 @@ class Walk {
   }
 
   void run_op() {
+    throw_if_stopped(stop_);
     for (const ValueId id : starts_[now_]) {
       if (is_first_span(id)) continue;
       use(id);
@@ -178,10 +184,11 @@ class Walk {
   const Graph& graph_;
   const Limits& limits_;
   Verdict& verdict_;
+  const std::stop_token& stop_;
   std::vector<Whereabouts> state_;
-  std::vector<std::vector<ValueId>> starts_;
-  std::vector<std::vector<ValueId>> ends_;
-  std::vector<std::vector<ValueId>> saves_end_;
+  std::vector<ValueIds> starts_;
+  std::vector<ValueIds> ends_;
+  std::vector<ValueIds> saves_end_;
   std::vector<bool> held_from_start_;
   std::vector<OpId> rebuildable_until_;
   OpId now_ = 0;
@@ -191,10 +198,10 @@ class Walk {
 
 }  // namespace
 
-Verdict check_plan(const Problem& problem, const Plan& plan) {
+Verdict check_plan(const Problem& problem, const Plan& plan, const std::stop_token& stop) {
   Verdict verdict{.level_bytes = std::vector<std::int64_t>(problem.graph.ops.size())};
   try {
-    Walk(problem, verdict).run(plan);
+    Walk(problem, verdict, stop).run(plan);
   } catch (const std::logic_error& fault) {
     verdict.fault = fault.what();
   }

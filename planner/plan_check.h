@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,6 @@ struct Verdict {
 };
 
 /// The graph must be valid; the plan may be anything.
-Verdict check_plan(const Problem& problem, const Plan& plan);
+Verdict check_plan(const Problem& problem, const Plan& plan, const std::stop_token& stop = {});
 
 }  // namespace ebbtide::planner

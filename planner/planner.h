@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <stop_token>
 #include <string>
 
 #include "planner/plan.h"
@@ -22,14 +23,16 @@ constexpr std::int64_t margin_bytes(std::int64_t budget_bytes) {
 }
 
 /// Checks the plan, and fills in its peaks and times. Returns the fault, if it has one.
-std::string assess(const Problem& problem, Plan& plan);
+std::string assess(const Problem& problem, Plan& plan, const std::stop_token& stop = {});
 
 /// The peak when everything that backward needs is kept. The graph must be valid.
 std::int64_t plain_peak_bytes(const Problem& problem);
 
 /// The fastest plan found inside the limits, or nothing if none was found. A pure function: the
 /// same problem gives the same plan, on any number of threads. Every plan has passed check_plan.
-/// Throws std::invalid_argument for an invalid graph.
-std::optional<Plan> make_plan(const Problem& problem, Effort effort = Effort::kFull);
+/// Throws std::invalid_argument for an invalid graph. Once a stop is requested, from any thread,
+/// it returns nothing within about 50 ms, unless it was about to finish.
+std::optional<Plan> make_plan(const Problem& problem, Effort effort = Effort::kFull,
+                              std::stop_token stop = {});
 
 }  // namespace ebbtide::planner

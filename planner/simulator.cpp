@@ -3,12 +3,16 @@
 #include <algorithm>
 #include <vector>
 
+#include "planner/stop.h"
+
 namespace ebbtide::planner {
 
-Timing simulate(const Problem& problem, const Plan& plan, std::vector<Event>* events) {
+Timing simulate(const Problem& problem, const Plan& plan, std::vector<Event>* events,
+                const std::stop_token& stop) {
   const Graph& graph = problem.graph;
-  std::vector<std::vector<ValueId>> asked_for(graph.ops.size());
+  std::vector<ValueIds> asked_for(graph.ops.size());
   for (ValueId id = 0; id < graph.value_count(); ++id) {
+    throw_if_stopped(stop);
     for (const Span& span : graph.values[id].spans) asked_for[span.first].push_back(id);
   }
 
@@ -18,6 +22,7 @@ Timing simulate(const Problem& problem, const Plan& plan, std::vector<Event>* ev
   double in_lane_free_at = 0;
   std::vector<double> copy_done_at(graph.values.size(), 0);
   const auto occupy = [&](double& lane, Event::Kind kind, std::int32_t target, double seconds) {
+    throw_if_stopped(stop);
     if (events != nullptr) events->push_back({kind, target, lane, seconds});
     lane += seconds;
   };

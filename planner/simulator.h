@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stop_token>
 #include <vector>
 
 #include "planner/plan.h"
@@ -28,6 +29,7 @@ struct Event {
 };
 
 /// The plan must pass check_plan. `events`, if given, gets those of each kind in order of time.
-Timing simulate(const Problem& problem, const Plan& plan, std::vector<Event>* events = nullptr);
+Timing simulate(const Problem& problem, const Plan& plan, std::vector<Event>* events = nullptr,
+                const std::stop_token& stop = {});
 
 }  // namespace ebbtide::planner

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "planner/stop.h"
+
 namespace ebbtide::planner {
 namespace {
 
@@ -16,11 +18,12 @@ Moment span_begin(const Value& value, const Span& span) {
 }
 
 /// For each value, the last op at which it could be rebuilt from what exists anyway.
-std::vector<OpId> free_to_rebuild_until(const Problem& problem) {
+std::vector<OpId> free_to_rebuild_until(const Problem& problem, const std::stop_token& stop) {
   const Graph& graph = problem.graph;
   std::vector<OpId> until(graph.values.size(), kNone);
   if (!problem.limits.recompute) return until;
   for (const Op& op : graph.ops) {
+    throw_if_stopped(stop);
     OpId inputs_until = graph.op_count();
     for (const ValueId id : op.inputs) {
       const Value& input = graph.values[id];
@@ -38,10 +41,11 @@ std::vector<OpId> free_to_rebuild_until(const Problem& problem) {
 
 }  // namespace
 
-std::vector<History> plain_histories(const Problem& problem) {
-  const std::vector<OpId> rebuildable_until = free_to_rebuild_until(problem);
+std::vector<History> plain_histories(const Problem& problem, const std::stop_token& stop) {
+  const std::vector<OpId> rebuildable_until = free_to_rebuild_until(problem, stop);
   std::vector<History> histories(problem.graph.values.size());
   for (ValueId id = 0; id < problem.graph.value_count(); ++id) {
+    throw_if_stopped(stop);
     const Value& value = problem.graph.values[id];
     History& history = histories[id];
     for (const Span& span : value.spans) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stop_token>
 #include <vector>
 
 #include "planner/plan.h"
@@ -41,7 +42,7 @@ inline bool needs_device(const History& history, const Touch& use) {
 }
 
 /// Every value's history when everything that backward needs is kept.
-std::vector<History> plain_histories(const Problem& problem);
+std::vector<History> plain_histories(const Problem& problem, const std::stop_token& stop);
 
 /// Whether the program itself holds the value just after `moment`.
 bool program_holds(const Value& value, Moment moment);

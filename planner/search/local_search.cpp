@@ -6,6 +6,8 @@
 #include <optional>
 #include <span>
 
+#include "planner/stop.h"
+
 namespace ebbtide::planner {
 namespace {
 
@@ -27,8 +29,8 @@ double uniform(std::mt19937_64& random) {
 
 }  // namespace
 
-LocalSearch::LocalSearch(const Problem& problem, std::uint64_t seed)
-    : schedule_(problem), moves_(schedule_), random_(seed), current_(schedule_.score()) {
+LocalSearch::LocalSearch(const Problem& problem, std::uint64_t seed, const std::stop_token& stop)
+    : schedule_(problem, stop), moves_(schedule_), random_(seed), current_(schedule_.score()) {
   const Graph& graph = problem.graph;
   // Only what backward needs, and what its replays can reach, ever has a gap.
   std::vector<bool> reachable(graph.values.size());
@@ -36,6 +38,7 @@ LocalSearch::LocalSearch(const Problem& problem, std::uint64_t seed)
     reachable[id] = schedule_.history(id).size() > 2;
   }
   for (OpId op = graph.op_count() - 1; op >= 0; --op) {
+    throw_if_stopped(stop);
     const auto is_replayed = [&](ValueId id) { return reachable[id] && moves_.can_recompute(id); };
     if (std::ranges::none_of(graph.ops[op].outputs, is_replayed)) continue;
     for (const ValueId input : graph.ops[op].inputs) reachable[input] = true;
@@ -46,8 +49,8 @@ LocalSearch::LocalSearch(const Problem& problem, std::uint64_t seed)
       candidates_.push_back(id);
     }
   }
-  std::ranges::stable_sort(candidates_, std::greater{},
-                           [&](ValueId id) { return graph.values[id].bytes; });
+  std::ranges::stable_sort(candidates_, stoppable_less(stop),
+                           [&](ValueId id) { return -graph.values[id].bytes; });
 
   const bool offloads = problem.limits.host_bytes > 0;
   ways_ = {Way::kKeep};
@@ -128,6 +131,7 @@ bool LocalSearch::make(Way way, Gap gap, double price_scale) {
 
 /// Takes the best way of spending the gap, if any beats the present one.
 bool LocalSearch::improve(Gap gap) {
+  throw_if_stopped(schedule_.stop());
   const Problem& problem = schedule_.problem();
   const Value& value = problem.graph.values[gap.value];
   const History& history = schedule_.history(gap.value);
@@ -185,7 +189,8 @@ bool LocalSearch::descend() {
     double step_seconds = 0;
     for (const Op& op : problem.graph.ops)
       step_seconds += op.seconds + problem.device.action_seconds;
-    seconds_per_overflow_ = 1e-3 * step_seconds / Schedule(problem).score().overflow;
+    seconds_per_overflow_ =
+        1e-3 * step_seconds / Schedule(problem, schedule_.stop()).score().overflow;
     const double dear_seconds =
         100 * (step_seconds + problem.device.copy_seconds(problem.limits.device_bytes));
     int idle_sweeps = 0;

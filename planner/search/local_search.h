@@ -11,7 +11,7 @@ namespace ebbtide::planner {
 /// Minimises time plus a price on overflow. The same seed gives the same schedule.
 class LocalSearch {
  public:
-  LocalSearch(const Problem& problem, std::uint64_t seed);
+  LocalSearch(const Problem& problem, std::uint64_t seed, const std::stop_token& stop);
 
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
 

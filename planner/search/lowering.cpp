@@ -4,6 +4,8 @@
 #include <numeric>
 #include <tuple>
 
+#include "planner/stop.h"
+
 namespace ebbtide::planner {
 namespace {
 
@@ -27,12 +29,14 @@ struct Offload {
 
 class Lowering {
  public:
-  Lowering(const Problem& problem, const std::vector<History>& histories)
-      : problem_(problem), graph_(problem.graph), histories_(histories) {
+  Lowering(const Problem& problem, const std::vector<History>& histories,
+           const std::stop_token& stop)
+      : problem_(problem), graph_(problem.graph), histories_(histories), stop_(stop) {
     list_slots();
     for (ValueId id = 0; id < graph_.value_count(); ++id) add_value(id);
     std::partial_sum(bytes_.begin(), bytes_.end(), bytes_.begin());
     for (Slot slot = 0; slot < slot_count(); ++slot) {
+      throw_if_stopped(stop_);
       bytes_[slot] += graph_.ops[stage_of(slots_[slot])].background_bytes +
                       running_bytes(graph_, op_of(slots_[slot]));
     }
@@ -44,7 +48,8 @@ class Lowering {
     delay_frees(kCopySlack);
     add_offload_actions();
     free_by_products();
-    std::ranges::stable_sort(steps_, {}, [](const Step& s) { return std::tie(s.slot, s.phase); });
+    std::ranges::stable_sort(steps_, stoppable_less(stop_),
+                             [](const Step& s) { return std::tie(s.slot, s.phase); });
     for (const Step& step : steps_) {
       const OpId stage = step.slot < slot_count() ? stage_of(slots_[step.slot]) : graph_.op_count();
       plan_.actions.push_back({stage, step.kind, step.target});
@@ -72,15 +77,17 @@ class Lowering {
   void list_slots() {
     for (OpId op = 0; op < graph_.op_count(); ++op) slots_.push_back(op_start(op, op));
     for (const History& history : histories_) {
+      throw_if_stopped(stop_);
       for (const Touch& touch : history) {
         if (touch.kind == Touch::Kind::kReplay) slots_.push_back(round_to_start(touch.moment));
       }
     }
-    std::ranges::sort(slots_);
+    std::ranges::sort(slots_, stoppable_less(stop_));
     slots_.erase(std::unique(slots_.begin(), slots_.end()), slots_.end());
     bytes_.assign(slots_.size() + 1, 0);
     start_seconds_.assign(1, 0);
     for (Slot slot = 0; slot < slot_count(); ++slot) {
+      throw_if_stopped(stop_);
       const OpId op = op_of(slots_[slot]);
       start_seconds_.push_back(start_seconds_.back() + graph_.ops[op].seconds);
       if (op == stage_of(slots_[slot])) continue;
@@ -91,6 +98,7 @@ class Lowering {
   }
 
   void add_value(ValueId id) {
+    throw_if_stopped(stop_);
     const Value& value = graph_.values[id];
     const History& history = histories_[id];
     Moment begin = history.front().moment;
@@ -133,6 +141,7 @@ class Lowering {
   }
 
   [[nodiscard]] bool has_room(Slot slot, std::int64_t bytes) const {
+    throw_if_stopped(stop_);
     return bytes_[slot] + bytes <= problem_.limits.device_bytes;
   }
 
@@ -142,7 +151,7 @@ class Lowering {
   }
 
   void delay_frees(double slack) {
-    std::ranges::stable_sort(offloads_, {}, &Offload::released);
+    std::ranges::stable_sort(offloads_, stoppable_less(stop_), &Offload::released);
     std::vector<double> done_at;
     double lane_free_at = 0;
     for (const Offload& offload : offloads_) {
@@ -161,7 +170,7 @@ class Lowering {
   }
 
   void advance_fetches() {
-    std::ranges::stable_sort(offloads_, {}, &Offload::needed);
+    std::ranges::stable_sort(offloads_, stoppable_less(stop_), &Offload::needed);
     std::vector<double> start_by(offloads_.size());
     double lane_busy_from = start_seconds_.back();
     for (std::size_t index = offloads_.size(); index-- > 0;) {
@@ -182,7 +191,7 @@ class Lowering {
   }
 
   void add_offload_actions() {
-    std::ranges::stable_sort(offloads_, {}, &Offload::needed);
+    std::ranges::stable_sort(offloads_, stoppable_less(stop_), &Offload::needed);
     for (const Offload& offload : offloads_) {
       // It found room all the way, so it need not leave.
       if (offload.freed == offload.fetched) continue;
@@ -196,6 +205,7 @@ class Lowering {
   /// A replay makes all of its outputs. Those that nobody asked for go at once.
   void free_by_products() {
     for (Slot slot = 0; slot < slot_count(); ++slot) {
+      throw_if_stopped(stop_);
       const Moment end = round_to_end(slots_[slot]);
       if (op_of(end) == stage_of(end)) continue;
       for (const ValueId id : graph_.ops[op_of(end)].outputs) {
@@ -216,6 +226,7 @@ class Lowering {
   const Problem& problem_;
   const Graph& graph_;
   const std::vector<History>& histories_;
+  const std::stop_token& stop_;
   std::vector<Moment> slots_;
   std::vector<double> start_seconds_;
   std::vector<std::int64_t> bytes_;
@@ -227,8 +238,9 @@ class Lowering {
 
 }  // namespace
 
-Plan lower(const Problem& problem, const std::vector<History>& histories) {
-  return Lowering(problem, histories).finish();
+Plan lower(const Problem& problem, const std::vector<History>& histories,
+           const std::stop_token& stop) {
+  return Lowering(problem, histories, stop).finish();
 }
 
 }  // namespace ebbtide::planner

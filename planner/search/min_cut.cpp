@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <boost/graph/adjacency_list.hpp>
 #include <boost/graph/boykov_kolmogorov_max_flow.hpp>
+#include <boost/property_map/function_property_map.hpp>
 #include <cmath>
 #include <utility>
+
+#include "planner/stop.h"
 
 namespace ebbtide::planner {
 namespace {
@@ -40,6 +43,7 @@ class Cut {
   /// A value that is saved but never asked for is needed only if `retains`.
   Cut(const Schedule& plain, OpId peak, bool retains)
       : graph_(plain.problem().graph),
+        stop_(plain.stop()),
         network_(graph_.ops.size() + graph_.values.size() + 2),
         source_(graph_.ops.size() + graph_.values.size()),
         sink_(source_ + 1) {
@@ -68,10 +72,15 @@ class Cut {
       network_[arc].capacity_nanoseconds =
           std::llround(std::min(1e9 * seconds_per_byte * static_cast<double>(bytes), 0x1p44));
     }
+    // Boost's solver has no visitor, but it reads a residual capacity at every turn.
+    const auto residuals = boost::make_function_property_map<Traits::edge_descriptor>(
+        [&](const Traits::edge_descriptor& arc) -> std::int64_t& {
+          throw_if_stopped(stop_);
+          return network_[arc].residual_nanoseconds;
+        });
     boost::boykov_kolmogorov_max_flow(
-        network_, get(&Arc::capacity_nanoseconds, network_),
-        get(&Arc::residual_nanoseconds, network_), get(&Arc::reverse, network_),
-        get(&Node::predecessor, network_), get(&Node::side, network_),
+        network_, get(&Arc::capacity_nanoseconds, network_), residuals,
+        get(&Arc::reverse, network_), get(&Node::predecessor, network_), get(&Node::side, network_),
         get(&Node::distance, network_), get(boost::vertex_index, network_), source_, sink_);
     std::int64_t saved_bytes = plain_bytes_;
     for (const auto& [arc, bytes] : keep_arcs_) {
@@ -95,6 +104,7 @@ class Cut {
   [[nodiscard]] std::size_t node_of(ValueId id) const { return graph_.ops.size() + id; }
 
   Traits::edge_descriptor connect(std::size_t from, std::size_t to, std::int64_t nanoseconds) {
+    throw_if_stopped(stop_);
     const auto forward = add_edge(from, to, network_).first;
     const auto backward = add_edge(to, from, network_).first;
     network_[forward] = {nanoseconds, 0, backward};
@@ -103,6 +113,7 @@ class Cut {
   }
 
   const Graph& graph_;
+  const std::stop_token& stop_;
   Network network_;
   std::size_t source_;
   std::size_t sink_;

@@ -4,6 +4,8 @@
 #include <span>
 #include <utility>
 
+#include "planner/stop.h"
+
 namespace ebbtide::planner {
 namespace {
 
@@ -26,29 +28,33 @@ void replace(Timeline& timeline, const std::vector<Interval>& before,
 
 }  // namespace
 
-Schedule::Schedule(const Problem& problem)
+Schedule::Schedule(const Problem& problem, std::stop_token stop)
     : problem_(&problem),
-      histories_(plain_histories(problem)),
+      stop_(std::move(stop)),
+      histories_(plain_histories(problem, stop_)),
       footprints_(histories_.size()),
       device_(background_of(problem.graph), problem.limits.device_bytes),
       host_(std::vector<std::int64_t>(problem.graph.ops.size(), 0), problem.limits.host_bytes),
       link_(problem.graph),
       is_edited_(histories_.size()),
-      bookmarked_(histories_),
+      bookmarked_(histories_.size()),
       is_changed_since_bookmark_(histories_.size()) {
   std::int64_t all_bytes = 0;
   for (const Value& value : problem.graph.values) all_bytes += value.bytes;
   can_fill_host_ = problem.limits.host_bytes > 0 && all_bytes > problem.limits.host_bytes;
   for (OpId op = 0; op < problem.graph.op_count(); ++op) {
+    throw_if_stopped(stop_);
     device_.add({op_start(op, op), op_end(op, op), running_bytes(problem.graph, op)});
   }
   for (ValueId id = 0; id < problem.graph.value_count(); ++id) {
+    bookmarked_[id] = histories_[id];
     lay_out(id, footprints_[id]);
     exchange({}, footprints_[id]);
   }
 }
 
 History& Schedule::edit(ValueId id) {
+  throw_if_stopped(stop_);
   if (!is_edited_[id]) {
     is_edited_[id] = true;
     if (edited_count_ == originals_.size()) originals_.emplace_back();
@@ -105,6 +111,7 @@ void Schedule::end_trial() {
 
 void Schedule::bookmark() {
   for (const ValueId id : changed_since_bookmark_) {
+    throw_if_stopped(stop_);
     bookmarked_[id] = histories_[id];
     is_changed_since_bookmark_[id] = false;
   }
@@ -112,6 +119,7 @@ void Schedule::bookmark() {
 }
 
 void Schedule::exchange(const Footprint& before, const Footprint& after) {
+  throw_if_stopped(stop_);
   replace(device_, before.device, after.device);
   if (can_fill_host_) replace(host_, before.host, after.host);
   seconds_ += after.seconds - before.seconds;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <stop_token>
 #include <vector>
 
 #include "planner/plan.h"
@@ -21,10 +22,12 @@ class Schedule {
     bool fits_host = true;
   };
 
-  /// Starts from the plain step. The problem must outlive the schedule.
-  explicit Schedule(const Problem& problem);
+  /// Starts from the plain step. The problem must outlive the schedule. After Stopped has been
+  /// thrown, the schedule is fit only to be destroyed.
+  explicit Schedule(const Problem& problem, std::stop_token stop = {});
 
   [[nodiscard]] const Problem& problem() const { return *problem_; }
+  [[nodiscard]] const std::stop_token& stop() const { return stop_; }
   [[nodiscard]] const History& history(ValueId id) const { return histories_[id]; }
   [[nodiscard]] const Timeline& device() const { return device_; }
 
@@ -61,6 +64,7 @@ class Schedule {
   void end_trial();
 
   const Problem* problem_;
+  std::stop_token stop_;
   std::vector<History> histories_;
   std::vector<Footprint> footprints_;
   Timeline device_;

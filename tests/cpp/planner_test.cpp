@@ -5,7 +5,11 @@
 
 #include "bench/graphs.h"
 #include "planner/plan_check.h"
+#include "planner/search/local_search.h"
+#include "planner/search/lowering.h"
 #include "planner/search/min_cut.h"
+#include "planner/simulator.h"
+#include "planner/stop.h"
 
 namespace ebbtide::planner {
 namespace {
@@ -139,6 +143,33 @@ TEST(Planner, EveryPlanForARandomGraphPassesTheCheck) {
     EXPECT_LE(plan->least_extra_seconds, plan->extra_seconds + 1e-7);
   }
   EXPECT_GE(tight_plans, kSeeds * 3 / 4);
+}
+
+TEST(Planner, ReturnsNothingOnceStoppedAndIsUnchangedUntilThen) {
+  const Problem problem{chain(12, 100), {}, {600}};
+  std::stop_source source;
+  EXPECT_EQ(make_plan(problem, Effort::kFull, source.get_token()), planned(problem));
+  source.request_stop();
+  EXPECT_FALSE(make_plan(problem, Effort::kFull, source.get_token()));
+  EXPECT_FALSE(make_plan(problem, Effort::kQuick, source.get_token()));
+}
+
+TEST(Planner, EveryPhaseHeedsAStop) {
+  const Problem problem{chain(12, 100), {}, {600}};
+  const Plan plan = planned(problem);
+  std::stop_source source;
+  const std::stop_token stop = source.get_token();
+  LocalSearch search(problem, 0, stop);
+  ASSERT_TRUE(search.descend());
+  const Schedule plain(problem, stop);
+  source.request_stop();
+  EXPECT_THROW(validate(problem.graph, stop), Stopped);
+  EXPECT_THROW(Schedule(problem, stop), Stopped);
+  EXPECT_THROW(least_extra_seconds(plain), Stopped);
+  EXPECT_THROW(lower(problem, search.schedule().bookmarked(), stop), Stopped);
+  EXPECT_THROW(check_plan(problem, plan, stop), Stopped);
+  EXPECT_THROW(simulate(problem, plan, nullptr, stop), Stopped);
+  EXPECT_THROW(search.anneal(100, 1000, 1), Stopped);
 }
 
 TEST(Planner, NamesWhatIsWrongWithAGraph) {
