@@ -5,7 +5,7 @@
 #include <random>
 #include <vector>
 
-#include "planner/plan.h"
+#include "planner/planner.h"
 
 namespace ebbtide::planner {
 
@@ -34,9 +34,10 @@ class GraphBuilder {
     return graph_.value_count() - 1;
   }
 
-  ValueId op_in_place(double seconds, ValueId target) {
+  ValueId op_in_place(double seconds, ValueId target, std::vector<ValueId> others = {}) {
     graph_.values[target].overwritten_by = graph_.op_count();
-    return op(seconds, {target}, graph_.values[target].bytes);
+    others.push_back(target);
+    return op(seconds, others, graph_.values[target].bytes);
   }
 
   /// Unpacks the saved values, then runs an op on them and the gradient.
@@ -78,6 +79,63 @@ inline Graph chain(int layers, std::int64_t bytes) {
   return builder.finish();
 }
 
+/// A GRU cell of width 64, unrolled at a batch of 128, with the ops and times of the CPU's kernel.
+/// Its gates are computed in place, and every cell reads the same weights. With `is_packed` the
+/// batch shrinks to a half along the chain.
+inline Graph unrolled_gru(int cells, bool is_packed = false) {
+  constexpr double kPointwise = 2e-5;
+  struct Cell {
+    ValueId previous, gates, gates_copy, candidate, difference_copy;
+    std::int64_t bytes;
+  };
+  GraphBuilder builder;
+  const ValueId sequence = builder.input(0);
+  const ValueId input_weights = builder.input(13'056);
+  const ValueId hidden_weights = builder.input(49'920);
+  ValueId hidden = builder.op(kPointwise, {}, 32'768);
+  std::vector<Cell> unrolled;
+  for (int index = 0; index < cells; ++index) {
+    const std::int64_t rows = is_packed ? 128 - 64 * index / cells : 128;
+    Cell cell{.previous = hidden, .bytes = 256 * rows};
+    const ValueId from_input = builder.op(6e-5, {sequence, input_weights}, 3 * cell.bytes);
+    cell.gates = builder.op(9e-5, {hidden, hidden_weights}, 3 * cell.bytes);
+    for (int gate = 0; gate < 2; ++gate) {
+      cell.gates = builder.op_in_place(kPointwise, cell.gates, {from_input});
+      cell.gates = builder.op_in_place(kPointwise, cell.gates);
+    }
+    cell.gates_copy = builder.op(kPointwise, {cell.gates}, cell.bytes);
+    cell.gates = builder.op_in_place(kPointwise, cell.gates);
+    cell.candidate = builder.op(kPointwise, {from_input, cell.gates}, cell.bytes);
+    cell.candidate = builder.op_in_place(kPointwise, cell.candidate);
+    hidden = builder.op(kPointwise, {hidden, cell.candidate}, cell.bytes);
+    cell.difference_copy = builder.op(kPointwise, {hidden}, cell.bytes);
+    hidden = builder.op_in_place(kPointwise, hidden, {cell.gates});
+    hidden = builder.op_in_place(kPointwise, hidden, {cell.candidate});
+    unrolled.push_back(cell);
+  }
+  ValueId gradient = builder.op(kPointwise, {hidden}, 32'768, false);
+  std::ranges::reverse(unrolled);
+  for (const Cell& cell : unrolled) {
+    gradient = builder.backward(6e-5, {cell.gates, cell.difference_copy}, gradient, cell.bytes);
+    gradient = builder.backward(kPointwise, {cell.candidate}, gradient, cell.bytes);
+    gradient = builder.backward(4e-5, {cell.gates, cell.gates_copy}, gradient, cell.bytes);
+    gradient = builder.backward(kPointwise, {cell.gates}, gradient, cell.bytes);
+    gradient = builder.backward(4e-5, {cell.gates}, gradient, 3 * cell.bytes);
+    gradient = builder.backward(2e-4, {cell.previous, hidden_weights}, gradient, cell.bytes);
+    gradient = builder.backward(1e-4, {sequence}, gradient, cell.bytes);
+  }
+  return builder.finish();
+}
+
+/// The time of the ops that can be replayed, which is one forward pass.
+inline double forward_seconds(const Graph& graph) {
+  double seconds = 0;
+  for (const Op& op : graph.ops) {
+    if (!op.outputs.empty() && graph.values[op.outputs.front()].recomputable) seconds += op.seconds;
+  }
+  return seconds;
+}
+
 /// Skip connections, in-place ops, second outputs, opaque ops, workspace and unused saves.
 inline Graph random_graph(std::mt19937& random, int forward_ops) {
   const auto below = [&](std::size_t bound) { return static_cast<std::int64_t>(random() % bound); };
@@ -117,6 +175,18 @@ inline Graph random_graph(std::mt19937& random, int forward_ops) {
   for (const ValueId id : unused) graph.values[id].saved_until = graph.op_count() - 1;
   for (Op& op : graph.ops) op.background_bytes = 5000 + below(500);
   return graph;
+}
+
+/// Small enough for the integer program of optimum.py.
+inline Problem small_problem(int seed) {
+  std::mt19937 random(2000 + seed);
+  Problem problem{random_graph(random, 9 + seed % 6)};
+  // The integer program has no saves that backward never asks for.
+  for (Value& value : problem.graph.values) {
+    value.saved_until = std::min(value.saved_until, value.spans.back().last);
+  }
+  problem.limits.device_bytes = plain_peak_bytes(problem) * (55 + seed * 7 % 35) / 100;
+  return problem;
 }
 
 }  // namespace ebbtide::planner

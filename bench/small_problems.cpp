@@ -43,13 +43,7 @@ void print_graph(const Graph& graph) {
 }
 
 void print_problem(int seed) {
-  std::mt19937 random(2000 + seed);
-  Problem problem{random_graph(random, 9 + seed % 6)};
-  // The integer program has no saves that backward never asks for.
-  for (Value& value : problem.graph.values) {
-    value.saved_until = std::min(value.saved_until, value.spans.back().last);
-  }
-  problem.limits.device_bytes = plain_peak_bytes(problem) * (55 + seed * 7 % 35) / 100;
+  const Problem problem = small_problem(seed);
   const std::optional<Plan> plan = make_plan(problem);
   std::cout << R"({"budget_bytes":)" << problem.limits.device_bytes << R"(,"action_seconds":)"
             << problem.device.action_seconds << ',';

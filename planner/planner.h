@@ -11,9 +11,9 @@
 namespace ebbtide::planner {
 
 enum class Effort : std::uint8_t {
-  /// One greedy descent: for a plan that may be used only a few times.
+  /// A few walks through the step and one greedy descent: for a plan that is waited for.
   kQuick,
-  /// Several starts side by side, each refined by annealing.
+  /// More walks, and several descents side by side, each refined by annealing.
   kFull,
 };
 

@@ -1,6 +1,7 @@
 #include "planner/search/history.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "planner/stop.h"
 
@@ -61,10 +62,28 @@ std::vector<History> plain_histories(const Problem& problem, const std::stop_tok
   return histories;
 }
 
+std::vector<std::int64_t> plain_levels(const Graph& graph, const std::vector<History>& plain,
+                                       const std::stop_token& stop) {
+  std::vector<std::int64_t> level_bytes(graph.ops.size() + 1);
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    throw_if_stopped(stop);
+    const Value& value = graph.values[id];
+    const OpId last = stage_of(plain[id].back().moment);
+    level_bytes[value.spans.front().first] += value.bytes;
+    level_bytes[last == value.overwritten_by ? last : last + 1] -= value.bytes;
+  }
+  level_bytes.pop_back();
+  std::partial_sum(level_bytes.begin(), level_bytes.end(), level_bytes.begin());
+  for (OpId op = 0; op < graph.op_count(); ++op) {
+    level_bytes[op] += graph.ops[op].background_bytes + graph.ops[op].workspace_bytes;
+  }
+  return level_bytes;
+}
+
 bool program_holds(const Value& value, Moment moment) {
-  return std::ranges::any_of(value.spans, [&](const Span& span) {
-    return span_begin(value, span) <= moment && moment < span_end(value, span);
-  });
+  const auto span = std::ranges::lower_bound(value.spans, stage_of(moment), {}, &Span::last);
+  return span != value.spans.end() && span_begin(value, *span) <= moment &&
+         moment < span_end(value, *span);
 }
 
 std::size_t index_after(const History& history, Moment moment) {

@@ -44,6 +44,10 @@ inline bool needs_device(const History& history, const Touch& use) {
 /// Every value's history when everything that backward needs is kept.
 std::vector<History> plain_histories(const Problem& problem, const std::stop_token& stop);
 
+/// The memory in use during each op, under the plain histories.
+std::vector<std::int64_t> plain_levels(const Graph& graph, const std::vector<History>& plain,
+                                       const std::stop_token& stop);
+
 /// Whether the program itself holds the value just after `moment`.
 bool program_holds(const Value& value, Moment moment);
 

@@ -4,10 +4,11 @@
 
 namespace ebbtide::planner {
 
-LinkCalendar::LinkCalendar(const Graph& graph)
+LinkCalendar::LinkCalendar(const Graph& graph, const std::vector<double>& replay_seconds)
     : stage_start_seconds_(1, 0.0), busy_seconds_(std::size_t{2} * kSlotsPerLane, 0.0) {
-  for (const Op& op : graph.ops) {
-    stage_start_seconds_.push_back(stage_start_seconds_.back() + op.seconds);
+  for (OpId op = 0; op < graph.op_count(); ++op) {
+    op_start_seconds_.push_back(stage_start_seconds_.back() + replay_seconds[op]);
+    stage_start_seconds_.push_back(op_start_seconds_.back() + graph.ops[op].seconds);
   }
   slot_seconds_ = std::max(stage_start_seconds_.back(), 1e-9) / kSlotsPerLane;
 }
@@ -39,13 +40,17 @@ LinkCalendar::Outcome LinkCalendar::book_copy_out(OpId earliest, OpId deadline, 
   return {static_cast<OpId>(stage - starts.begin()), seconds};
 }
 
-LinkCalendar::Outcome LinkCalendar::book_fetch(OpId earliest, OpId deadline, double seconds,
+LinkCalendar::Outcome LinkCalendar::book_fetch(OpId earliest, Moment use, double seconds,
                                                std::vector<Booking>& made) {
+  const OpId deadline = stage_of(use);
+  const auto& starts = op_start_seconds_;
+  // A replay's place within its stage is not known here, so it is taken to be the first.
+  const double due = op_of(use) == deadline ? starts[deadline] : stage_start_seconds_[deadline];
   // This lane's clock runs backwards from the end of the step.
-  const auto& starts = stage_start_seconds_;
-  const double end = starts.back();
-  const double start_at =
-      end - book(1, end - starts[deadline], end - starts[earliest], seconds, made);
+  const double end = stage_start_seconds_.back();
+  const double unbooked_seconds = seconds;
+  const double start_at = end - book(1, end - due, end - starts[earliest], seconds, made);
+  if (seconds == unbooked_seconds) return {deadline, seconds};
   const auto after =
       std::upper_bound(starts.begin() + earliest + 1, starts.begin() + deadline + 1, start_at);
   return {static_cast<OpId>(after - starts.begin()) - 1, seconds};

@@ -4,10 +4,11 @@
 #include <vector>
 
 #include "planner/graph.h"
+#include "planner/search/moment.h"
 
 namespace ebbtide::planner {
 
-/// A coarse diary of when the two copy lanes are busy, on the plain step's clock. Bookings are
+/// A coarse record of when the two copy lanes are busy, on a clock without stalls. Bookings are
 /// independent, so that the search can undo one; the simulator has the last word on time.
 class LinkCalendar {
  public:
@@ -22,12 +23,13 @@ class LinkCalendar {
     double stall_seconds;
   };
 
-  explicit LinkCalendar(const Graph& graph);
+  /// `replay_seconds` is the time that the replays of each stage take.
+  LinkCalendar(const Graph& graph, const std::vector<double>& replay_seconds);
 
   /// Books the earliest free time between the starts of the two stages.
   Outcome book_copy_out(OpId earliest, OpId deadline, double seconds, std::vector<Booking>& made);
-  /// Books the latest free time between the starts of the two stages.
-  Outcome book_fetch(OpId earliest, OpId deadline, double seconds, std::vector<Booking>& made);
+  /// Books the latest free time between the program's op at `earliest` and the use.
+  Outcome book_fetch(OpId earliest, Moment use, double seconds, std::vector<Booking>& made);
 
   void cancel(const std::vector<Booking>& bookings);
   void reinstate(const std::vector<Booking>& bookings);
@@ -40,6 +42,8 @@ class LinkCalendar {
               std::vector<Booking>& made);
 
   std::vector<double> stage_start_seconds_;
+  /// When the program's own op starts in each stage, after the replays.
+  std::vector<double> op_start_seconds_;
   double slot_seconds_;
   std::vector<double> busy_seconds_;
 };

@@ -12,14 +12,18 @@ namespace ebbtide::planner {
 namespace {
 
 constexpr double kPriceGrowth = 1.6;
-// Once nothing moves for this many rises of the price, it is high enough for anything to pay.
+// A descent gives up once the price is high enough for any move to pay, and this many sweeps in a
+// row have still moved nothing.
 constexpr int kIdleSweepsBeforeGivingUp = 12;
 constexpr int kMostSweeps = 120;
-// Near the floor replays multiply, and every move gets dear. Each phase stops at this much work.
+// Near the floor replays multiply, and every move takes long to try. Each phase stops at this much
+// work.
 constexpr std::int64_t kLeastWork = 300'000;
 constexpr std::int64_t kWorkPerOp = 2000;
+constexpr std::int64_t kMostWork = 8'000'000;
 constexpr std::int64_t kTrialsPerRound = 128;
-// It seldom helps, but some budgets can be met in no other way.
+constexpr std::int64_t kRoundsPerRetiming = 16;
+// Replaying ahead of the use seldom helps, but some budgets can be met in no other way.
 constexpr std::uint64_t kTrialsPerEarlyReplay = 10;
 
 /// In [0, 1). Standard distributions differ between libraries; plans must not.
@@ -29,27 +33,23 @@ double uniform(std::mt19937_64& random) {
 
 }  // namespace
 
-LocalSearch::LocalSearch(const Problem& problem, std::uint64_t seed, const std::stop_token& stop)
-    : schedule_(problem, stop), moves_(schedule_), random_(seed), current_(schedule_.score()) {
+LocalSearch::LocalSearch(const Outlook& outlook, std::uint64_t seed)
+    : schedule_(outlook.problem, outlook.stop),
+      moves_(schedule_),
+      random_(seed),
+      current_(schedule_.score()),
+      plain_overflow_(current_.overflow) {
+  const Problem& problem = outlook.problem;
   const Graph& graph = problem.graph;
-  // Only what backward needs, and what its replays can reach, ever has a gap.
-  std::vector<bool> reachable(graph.values.size());
-  for (ValueId id = 0; id < graph.value_count(); ++id) {
-    reachable[id] = schedule_.history(id).size() > 2;
-  }
-  for (OpId op = graph.op_count() - 1; op >= 0; --op) {
-    throw_if_stopped(stop);
-    const auto is_replayed = [&](ValueId id) { return reachable[id] && moves_.can_recompute(id); };
-    if (std::ranges::none_of(graph.ops[op].outputs, is_replayed)) continue;
-    for (const ValueId input : graph.ops[op].inputs) reachable[input] = true;
-  }
   for (ValueId id = 0; id < graph.value_count(); ++id) {
     const bool is_always_held = graph.values[id].spans.front().last == graph.op_count() - 1;
-    if (reachable[id] && !is_always_held && (moves_.can_recompute(id) || moves_.can_offload(id))) {
+    // Only what backward needs, and what its replays can reach, ever has a gap.
+    const bool is_useful = outlook.useful_until[id] != kNone;
+    if (is_useful && !is_always_held && (moves_.can_recompute(id) || moves_.can_offload(id))) {
       candidates_.push_back(id);
     }
   }
-  std::ranges::stable_sort(candidates_, stoppable_less(stop),
+  std::ranges::stable_sort(candidates_, stoppable_less(outlook.stop),
                            [&](ValueId id) { return -graph.values[id].bytes; });
 
   const bool offloads = problem.limits.host_bytes > 0;
@@ -79,6 +79,15 @@ void LocalSearch::start_from(const std::vector<bool>& replayed_ops) {
   }
 }
 
+void LocalSearch::start_from(const std::vector<History>& histories) {
+  for (ValueId id = 0; id < std::ssize(histories); ++id) schedule_.edit(id) = histories[id];
+  accept(schedule_.score());
+  seconds_per_overflow_ = current_.seconds / plain_overflow_;
+  begin_phase();
+  retime_copies();
+  sweep();
+}
+
 double LocalSearch::energy(const Schedule::Score& score) const {
   return score.fits_host ? score.seconds + seconds_per_overflow_ * score.overflow
                          : std::numeric_limits<double>::infinity();
@@ -87,7 +96,7 @@ double LocalSearch::energy(const Schedule::Score& score) const {
 void LocalSearch::accept(const Schedule::Score& score) {
   schedule_.accept();
   current_ = score;
-  if (score.overflow == 0 && (!has_fit() || score.seconds < best_seconds_)) {
+  if (score.overflow == 0 && score.fits_host && (!has_fit() || score.seconds < best_seconds_)) {
     best_seconds_ = std::max(score.seconds, 0.0);
     schedule_.bookmark();
   }
@@ -164,6 +173,12 @@ bool LocalSearch::improve(Gap gap) {
   return true;
 }
 
+void LocalSearch::retime_copies() {
+  if (schedule_.problem().limits.host_bytes == 0) return;
+  schedule_.retime_copies();
+  accept(schedule_.score());
+}
+
 bool LocalSearch::sweep() {
   moves_.survey();
   bool moved = false;
@@ -177,7 +192,8 @@ bool LocalSearch::sweep() {
 }
 
 void LocalSearch::begin_phase() {
-  work_limit_ = schedule_.work() + kLeastWork + kWorkPerOp * schedule_.problem().graph.op_count();
+  work_limit_ = schedule_.work() +
+                std::min(kLeastWork + kWorkPerOp * schedule_.problem().graph.op_count(), kMostWork);
 }
 
 bool LocalSearch::descend() {
@@ -185,16 +201,17 @@ bool LocalSearch::descend() {
   const Problem& problem = schedule_.problem();
   accept(current_);
   if (current_.overflow > 0) {
-    // Starts where replaying the whole step would be a thousand times too dear.
     double step_seconds = 0;
     for (const Op& op : problem.graph.ops)
       step_seconds += op.seconds + problem.device.action_seconds;
-    seconds_per_overflow_ =
-        1e-3 * step_seconds / Schedule(problem, schedule_.stop()).score().overflow;
+    // The first price is a thousandth of the one at which fitting is worth a whole step. After a
+    // walk, it is the price that the walk paid.
+    seconds_per_overflow_ = std::max(1e-3 * step_seconds / plain_overflow_, seconds_per_overflow_);
     const double dear_seconds =
         100 * (step_seconds + problem.device.copy_seconds(problem.limits.device_bytes));
     int idle_sweeps = 0;
     for (int round = 0; round < kMostSweeps && current_.overflow > 0; ++round) {
+      retime_copies();
       idle_sweeps = sweep() ? 0 : idle_sweeps + 1;
       const bool is_dear = seconds_per_overflow_ * current_.overflow > dear_seconds;
       if (is_dear && idle_sweeps > 0 && problem.limits.recompute &&
@@ -207,7 +224,8 @@ bool LocalSearch::descend() {
         seconds_per_overflow_ *= std::pow(kPriceGrowth, 1 + idle_sweeps / 2);
     }
   }
-  // The last moves may have saved more than was needed.
+  // The last moves may have saved more than was needed. At this price no overflow is accepted, so
+  // the sweep only takes back what can be spared.
   begin_phase();
   const double price = seconds_per_overflow_;
   seconds_per_overflow_ = 1e9;
@@ -230,7 +248,9 @@ void LocalSearch::anneal(std::int64_t trials_per_value, std::int64_t most_trials
     const double temperature = first_temperature * std::pow(0.01, static_cast<double>(round) /
                                                                       static_cast<double>(rounds));
     if (round % rounds_per_survey == 0) moves_.survey();
-    // Hovers at the edge of fitting, so that one eviction can be traded for another.
+    if (round % kRoundsPerRetiming == 0) retime_copies();
+    // The price keeps the schedule at the edge of fitting, so that one eviction can be traded for
+    // another.
     seconds_per_overflow_ *= current_.overflow > 0 ? 1.1 : 0.85;
     for (std::int64_t trial = 0; trial < kTrialsPerRound; ++trial) {
       // Squaring favours the large values.

@@ -5,18 +5,21 @@
 #include <vector>
 
 #include "planner/search/moves.h"
+#include "planner/search/outlook.h"
 
 namespace ebbtide::planner {
 
 /// Minimises time plus a price on overflow. The same seed gives the same schedule.
 class LocalSearch {
  public:
-  LocalSearch(const Problem& problem, std::uint64_t seed, const std::stop_token& stop);
+  LocalSearch(const Outlook& outlook, std::uint64_t seed);
 
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
 
   /// Recomputes every saved value whose producer is one of these ops.
   void start_from(const std::vector<bool>& replayed_ops);
+  /// Takes over the histories of a walk, which must be editable.
+  void start_from(const std::vector<History>& histories);
   /// Raises the price until the schedule fits, taking each move that pays on the way. Returns
   /// whether it fits; if it does, it is bookmarked.
   bool descend();
@@ -41,6 +44,7 @@ class LocalSearch {
   [[nodiscard]] double energy(const Schedule::Score& score) const;
   bool make(Way way, Gap gap, double price_scale);
   bool improve(Gap gap);
+  void retime_copies();
   bool sweep();
   void begin_phase();
   void accept(const Schedule::Score& score);
@@ -52,6 +56,7 @@ class LocalSearch {
   std::vector<ValueId> candidates_;
   std::vector<Way> ways_;
   Schedule::Score current_;
+  double plain_overflow_;
   double seconds_per_overflow_ = 0;
   double best_seconds_ = -1;
   std::int64_t work_limit_ = 0;

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "planner/search/level_tree.h"
 #include "planner/stop.h"
 
 namespace ebbtide::planner {
@@ -43,9 +44,12 @@ class Lowering {
   }
 
   Plan finish() && {
-    delay_frees(1);
-    advance_fetches();
-    delay_frees(kCopySlack);
+    if (!offloads_.empty()) {
+      LevelTree levels(bytes_);
+      delay_frees(1, levels);
+      advance_fetches(levels);
+      delay_frees(kCopySlack, levels);
+    }
     add_offload_actions();
     free_by_products();
     std::ranges::stable_sort(steps_, stoppable_less(stop_),
@@ -140,17 +144,18 @@ class Lowering {
     }
   }
 
-  [[nodiscard]] bool has_room(Slot slot, std::int64_t bytes) const {
-    throw_if_stopped(stop_);
-    return bytes_[slot] + bytes <= problem_.limits.device_bytes;
+  /// The highest level at which the value still fits.
+  [[nodiscard]] std::int64_t most_bytes_beside(const Offload& offload) const {
+    return problem_.limits.device_bytes - offload.bytes;
   }
 
-  [[nodiscard]] bool may_shorten(const Offload& offload) const {
+  /// By how many slots the value's time off the device may still shrink.
+  [[nodiscard]] Slot spare_slots(const Offload& offload) const {
     const bool must_leave = graph_.values[offload.value].placement == Placement::kHost;
-    return offload.fetched - offload.freed > (must_leave ? 1 : 0);
+    return std::max(offload.fetched - offload.freed - (must_leave ? 1 : 0), 0);
   }
 
-  void delay_frees(double slack) {
+  void delay_frees(double slack, LevelTree& levels) {
     std::ranges::stable_sort(offloads_, stoppable_less(stop_), &Offload::released);
     std::vector<double> done_at;
     double lane_free_at = 0;
@@ -162,14 +167,17 @@ class Lowering {
     // The copies that finish last have the first claim on memory.
     for (std::size_t index = offloads_.size(); index-- > 0;) {
       Offload& offload = offloads_[index];
-      while (may_shorten(offload) && start_seconds_[offload.freed] < done_at[index] &&
-             has_room(offload.freed, offload.bytes)) {
-        bytes_[offload.freed++] += offload.bytes;
-      }
+      throw_if_stopped(stop_);
+      const auto copied = static_cast<Slot>(
+          std::ranges::lower_bound(start_seconds_, done_at[index]) - start_seconds_.begin());
+      const Slot latest = std::clamp(copied, offload.freed, offload.freed + spare_slots(offload));
+      const Slot freed = levels.first_above(offload.freed, latest, most_bytes_beside(offload));
+      levels.add(offload.freed, freed, offload.bytes);
+      offload.freed = freed;
     }
   }
 
-  void advance_fetches() {
+  void advance_fetches(LevelTree& levels) {
     std::ranges::stable_sort(offloads_, stoppable_less(stop_), &Offload::needed);
     std::vector<double> start_by(offloads_.size());
     double lane_busy_from = start_seconds_.back();
@@ -182,11 +190,16 @@ class Lowering {
     }
     for (std::size_t index = 0; index < offloads_.size(); ++index) {
       Offload& offload = offloads_[index];
-      while (offload.returns && may_shorten(offload) &&
-             start_seconds_[offload.fetched] > start_by[index] &&
-             has_room(offload.fetched - 1, offload.bytes)) {
-        bytes_[--offload.fetched] += offload.bytes;
-      }
+      if (!offload.returns) continue;
+      throw_if_stopped(stop_);
+      const auto in_time = static_cast<Slot>(
+          std::ranges::upper_bound(start_seconds_, start_by[index]) - start_seconds_.begin() - 1);
+      const Slot earliest =
+          std::clamp(in_time, offload.fetched - spare_slots(offload), offload.fetched);
+      const Slot fetched =
+          levels.last_above(earliest, offload.fetched, most_bytes_beside(offload)) + 1;
+      levels.add(fetched, offload.fetched, offload.bytes);
+      offload.fetched = fetched;
     }
   }
 
@@ -204,6 +217,7 @@ class Lowering {
 
   /// A replay makes all of its outputs. Those that nobody asked for go at once.
   void free_by_products() {
+    std::ranges::sort(offloads_, stoppable_less(stop_), &Offload::value);
     for (Slot slot = 0; slot < slot_count(); ++slot) {
       throw_if_stopped(stop_);
       const Moment end = round_to_end(slots_[slot]);
@@ -211,12 +225,15 @@ class Lowering {
       for (const ValueId id : graph_.ops[op_of(end)].outputs) {
         const History& history = histories_[id];
         const std::size_t next = index_after(history, end);
-        if (!graph_.values[id].recomputable || is_replayed_at(history, end)) continue;
+        if (!graph_.values[id].recomputable || history[next - 1].moment == end) continue;
         const auto is_away = [&](const Offload& offload) {
-          return offload.value == id && offload.freed <= slot && slot < offload.fetched;
+          return offload.freed <= slot && slot < offload.fetched;
         };
         const bool is_dropped = next == history.size() || history[next].makes();
-        if (is_dropped || (history[next].fetched && std::ranges::any_of(offloads_, is_away))) {
+        if (is_dropped ||
+            (history[next].fetched &&
+             std::ranges::any_of(std::ranges::equal_range(offloads_, id, {}, &Offload::value),
+                                 is_away))) {
           steps_.push_back({slot + 1, Phase::kFree, ActionKind::kFree, id});
         }
       }

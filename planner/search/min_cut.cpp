@@ -41,16 +41,16 @@ class Cut {
   };
 
   /// A value that is saved but never asked for is needed only if `retains`.
-  Cut(const Schedule& plain, OpId peak, bool retains)
-      : graph_(plain.problem().graph),
-        stop_(plain.stop()),
+  Cut(const Outlook& outlook, OpId peak, bool retains)
+      : graph_(outlook.problem.graph),
+        stop_(outlook.stop),
         network_(graph_.ops.size() + graph_.values.size() + 2),
         source_(graph_.ops.size() + graph_.values.size()),
         sink_(source_ + 1) {
     for (OpId id = 0; id < peak; ++id) {
       const Op& op = graph_.ops[id];
       replay_arcs_.push_back(connect(
-          source_, id, std::llround(1e9 * (op.seconds + plain.problem().device.action_seconds))));
+          source_, id, std::llround(1e9 * (op.seconds + outlook.problem.device.action_seconds))));
       for (const ValueId input : op.inputs) connect(node_of(input), id, kUncuttable);
     }
     const Moment moment = op_start(peak, peak);
@@ -58,9 +58,9 @@ class Cut {
       const Value& value = graph_.values[id];
       if (value.spans.front().first >= peak || program_holds(value, moment)) continue;
       const std::size_t maker =
-          value.recomputable && plain.problem().limits.recompute ? value.producer : source_;
+          value.recomputable && outlook.problem.limits.recompute ? value.producer : source_;
       keep_arcs_.emplace_back(connect(maker, node_of(id), 0), value.bytes);
-      if (plain.history(id).back().moment > moment) {
+      if (outlook.plain[id].back().moment > moment) {
         if (retains || value.spans.back().first > peak) connect(node_of(id), sink_, kUncuttable);
         plain_bytes_ += value.bytes;
       }
@@ -124,10 +124,11 @@ class Cut {
 
 /// The plain step's fullest stage.
 struct Peak {
-  explicit Peak(const Schedule& plain) {
-    const Problem& problem = plain.problem();
-    stage = plain.device().highest_stage(0, problem.graph.op_count() - 1);
-    bytes = plain.device().level_bytes(stage);
+  explicit Peak(const Outlook& outlook) {
+    const Problem& problem = outlook.problem;
+    stage = static_cast<OpId>(std::ranges::max_element(outlook.plain_level_bytes) -
+                              outlook.plain_level_bytes.begin());
+    bytes = outlook.plain_level_bytes[stage];
     excess_bytes = bytes - problem.limits.device_bytes;
     for (OpId op = 0; op < problem.graph.op_count(); ++op) {
       (op < stage ? seconds_before : seconds_after) += problem.graph.ops[op].seconds;
@@ -146,13 +147,13 @@ struct Peak {
 
 }  // namespace
 
-std::vector<bool> cheapest_ops_to_replay(const Schedule& plain) {
-  const Peak peak(plain);
+std::vector<bool> cheapest_ops_to_replay(const Outlook& outlook) {
+  const Peak peak(outlook);
   // Above the mean price the cut soon replays everything from the inputs, which saves nothing.
   double high_price = 2 * peak.mean_seconds_per_byte;
   double low_price = high_price / 1000;
-  Cut cut(plain, peak.stage, true);
-  std::vector<bool> replayed(plain.problem().graph.ops.size(), false);
+  Cut cut(outlook, peak.stage, true);
+  std::vector<bool> replayed(outlook.problem.graph.ops.size(), false);
   for (int round = 0; round < kBisections; ++round) {
     const double price = std::sqrt(low_price * high_price);
     if (cut.solve(price).saved_bytes > peak.excess_bytes) {
@@ -166,9 +167,9 @@ std::vector<bool> cheapest_ops_to_replay(const Schedule& plain) {
 }
 
 /// At any price, the cut's time plus the price of what it leaves over the budget is a bound.
-double least_extra_seconds(const Schedule& plain) {
-  const Problem& problem = plain.problem();
-  const Peak peak(plain);
+double least_extra_seconds(const Outlook& outlook) {
+  const Problem& problem = outlook.problem;
+  const Peak peak(outlook);
   if (peak.excess_bytes <= 0) return 0;
   const auto host_bytes = static_cast<double>(problem.limits.host_bytes);
   const double rate = problem.device.link_bytes_per_second;
@@ -178,12 +179,13 @@ double least_extra_seconds(const Schedule& plain) {
   double low_price = peak.mean_seconds_per_byte / 300;
   double high_price = peak.mean_seconds_per_byte * 30;
   double least_seconds = 0;
-  Cut cut(plain, peak.stage, false);
+  Cut cut(outlook, peak.stage, false);
   for (int round = 0; round < kBisections; ++round) {
     const double price = std::sqrt(low_price * high_price);
     const auto [saved_bytes, replay_seconds] = cut.solve(price);
     const auto over_bytes = static_cast<double>(peak.excess_bytes - saved_bytes);
-    // Extra time also gives the link longer, hence the second form.
+    // The host limits what is offloaded, and so does the link. Extra time gives the link longer,
+    // so that bound is solved for the extra time.
     least_seconds = std::max(
         {least_seconds, replay_seconds + price * (over_bytes - host_bytes),
          (replay_seconds + price * (over_bytes - rate * link_seconds)) / (1 + price * rate)});

@@ -166,6 +166,8 @@ void Moves::add_replay(ValueId id, OpId stage, int depth) {
 }
 
 void Moves::add_use(ValueId id, Moment moment, int depth) {
+  // A weight would otherwise collect a use for every replay in the step.
+  if (program_holds(graph_.values[id], moment)) return;
   Touch use{.moment = moment};
   if (!is_on_device(id, moment)) {
     const History& history = schedule_.history(id);
@@ -218,9 +220,10 @@ void Moves::remove_making(ValueId id, Moment end) {
   std::erase_if(schedule_.edit(id), [&](const Touch& touch) { return touch.moment == end; });
   if (is_replayed(op, end)) return;
   for (const ValueId input : graph_.ops[op].inputs) {
+    const Moment moment = use_moment(input, stage_of(end), op);
+    if (program_holds(graph_.values[input], moment)) continue;
     History& history = schedule_.edit(input);
-    const auto use =
-        std::ranges::lower_bound(history, use_moment(input, stage_of(end), op), {}, &Touch::moment);
+    const auto use = std::ranges::lower_bound(history, moment, {}, &Touch::moment);
     if (const auto next = use + 1; use->fetched && next != history.end() && next->continues()) {
       next->fetched = true;
       next->away = use->away;

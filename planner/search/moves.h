@@ -20,7 +20,7 @@ struct Sourcing {
   double seconds_per_byte_stage = 0;
   /// Pull a later replay of the same op forward instead of running the op twice.
   bool merge = true;
-  /// Replay before the last op that makes anything ahead of the use, while that is not there yet.
+  /// Replay ahead of the last op with outputs before the use, so that those take no room yet.
   bool is_early = false;
   /// Inputs that are kept for it wait on the host.
   bool offload = false;

@@ -21,9 +21,13 @@ std::vector<std::int64_t> background_of(const Graph& graph) {
 
 void replace(Timeline& timeline, const std::vector<Interval>& before,
              const std::vector<Interval>& after) {
-  const auto [gone, come] = std::ranges::mismatch(before, after);
-  for (const Interval& interval : std::span(gone, before.end())) timeline.remove(interval);
-  for (const Interval& interval : std::span(come, after.end())) timeline.add(interval);
+  auto [old_interval, new_interval] = std::ranges::mismatch(before, after);
+  for (; old_interval != before.end() && new_interval != after.end();
+       ++old_interval, ++new_interval) {
+    timeline.replace(*old_interval, *new_interval);
+  }
+  for (; old_interval != before.end(); ++old_interval) timeline.remove(*old_interval);
+  for (; new_interval != after.end(); ++new_interval) timeline.add(*new_interval);
 }
 
 }  // namespace
@@ -35,7 +39,7 @@ Schedule::Schedule(const Problem& problem, std::stop_token stop)
       footprints_(histories_.size()),
       device_(background_of(problem.graph), problem.limits.device_bytes),
       host_(std::vector<std::int64_t>(problem.graph.ops.size(), 0), problem.limits.host_bytes),
-      link_(problem.graph),
+      link_(problem.graph, std::vector<double>(problem.graph.ops.size())),
       is_edited_(histories_.size()),
       bookmarked_(histories_.size()),
       is_changed_since_bookmark_(histories_.size()) {
@@ -51,6 +55,7 @@ Schedule::Schedule(const Problem& problem, std::stop_token stop)
     lay_out(id, footprints_[id]);
     exchange({}, footprints_[id]);
   }
+  device_.settle();
 }
 
 History& Schedule::edit(ValueId id) {
@@ -101,7 +106,33 @@ void Schedule::reject() {
   end_trial();
 }
 
+void Schedule::retime_copies() {
+  const Graph& graph = problem_->graph;
+  std::vector<double> replay_seconds(graph.ops.size());
+  std::vector<std::pair<Moment, ValueId>> offloaded;
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    throw_if_stopped(stop_);
+    for (const Touch& touch : histories_[id]) {
+      if (touch.kind == Touch::Kind::kReplay && pays_for_replay(id, touch.moment)) {
+        replay_seconds[stage_of(touch.moment)] += graph.ops[op_of(touch.moment)].seconds;
+      }
+    }
+    const auto fetch = std::ranges::find_if(histories_[id], &Touch::fetched);
+    if (fetch != histories_[id].end()) offloaded.emplace_back((fetch - 1)->moment, id);
+  }
+  link_ = LinkCalendar(graph, replay_seconds);
+  // The lanes are first in, first out.
+  std::ranges::sort(offloaded, stoppable_less(stop_));
+  for (const auto& [left_at, id] : offloaded) {
+    const Footprint before = footprints_[id];
+    lay_out(id, footprints_[id]);
+    exchange(before, footprints_[id]);
+  }
+  device_.settle();
+}
+
 void Schedule::end_trial() {
+  device_.settle();
   for (const Original& original : std::span(originals_).first(edited_count_)) {
     is_edited_[original.id] = false;
   }
@@ -147,20 +178,25 @@ void Schedule::lay_out(ValueId id, Footprint& footprint) {
   }
   footprint.device.push_back(stay);
   if (problem_->graph.values[id].placement == Placement::kHost && footprint.host.empty()) {
-    // More than offloading it can ever cost.
+    // The penalty for not obeying the placement is more than an offload can ever cost.
     footprint.seconds +=
         3 * (problem_->device.copy_seconds(stay.bytes) + problem_->device.action_seconds);
   }
 }
 
 /// A replay that serves several outputs is charged to the first of them.
+bool Schedule::pays_for_replay(ValueId id, Moment end) const {
+  for (const ValueId sibling : problem_->graph.ops[op_of(end)].outputs) {
+    if (sibling == id) break;
+    if (is_replayed_at(histories_[sibling], end)) return false;
+  }
+  return true;
+}
+
 void Schedule::lay_out_replay(ValueId id, Moment end, Footprint& footprint) const {
+  if (!pays_for_replay(id, end)) return;
   const Graph& graph = problem_->graph;
   const OpId op = op_of(end);
-  for (const ValueId sibling : graph.ops[op].outputs) {
-    if (sibling == id) break;
-    if (is_replayed_at(histories_[sibling], end)) return;
-  }
   footprint.device.push_back({round_to_start(end), end, running_bytes(graph, op)});
   footprint.seconds += graph.ops[op].seconds + problem_->device.action_seconds;
 }
@@ -181,7 +217,7 @@ Interval Schedule::lay_out_offload(ValueId id, Moment left_at, const Touch& use,
   if (out.stage > released) away.begin = op_end(out.stage - 1, out.stage - 1);
   double stall_seconds = out.stall_seconds;
   if (returns) {
-    const auto in = link_.book_fetch(back_from, need, copy_seconds, footprint.bookings);
+    const auto in = link_.book_fetch(back_from, use.moment, copy_seconds, footprint.bookings);
     away.end = in.stage < need ? op_start(in.stage, in.stage) : round_to_start(use.moment);
     stall_seconds += in.stall_seconds;
   }

@@ -39,6 +39,10 @@ class Schedule {
   void accept();
   void reject();
 
+  /// Books all copies again, on a clock that includes the present replays: they too hide copies.
+  /// No trial may be open. It changes the score.
+  void retime_copies();
+
   /// Remembers the accepted histories, at a cost that follows the changes since the last time.
   void bookmark();
   [[nodiscard]] const std::vector<History>& bookmarked() const { return bookmarked_; }
@@ -58,6 +62,7 @@ class Schedule {
   };
 
   void lay_out(ValueId id, Footprint& footprint);
+  [[nodiscard]] bool pays_for_replay(ValueId id, Moment end) const;
   void lay_out_replay(ValueId id, Moment end, Footprint& footprint) const;
   Interval lay_out_offload(ValueId id, Moment left_at, const Touch& use, Footprint& footprint);
   void exchange(const Footprint& before, const Footprint& after);

@@ -4,6 +4,7 @@
 #include <bit>
 #include <numeric>
 #include <span>
+#include <utility>
 
 namespace ebbtide::planner {
 
@@ -13,6 +14,18 @@ Timeline::Timeline(const std::vector<std::int64_t>& base_bytes, std::int64_t lim
       level_bytes_(base_bytes),
       stages_(base_bytes.size()),
       blocks_((base_bytes.size() + (1U << block_bits_) - 1) >> block_bits_) {}
+
+/// Most edits move one end of an interval, and only the difference need be touched.
+void Timeline::replace(const Interval& before, const Interval& after) {
+  if (before.bytes == after.bytes && before.begin == after.begin &&
+      before.begin <= std::min(before.end, after.end)) {
+    add({before.end, after.end, after.bytes});
+    remove({after.end, before.end, after.bytes});
+  } else {
+    remove(before);
+    add(after);
+  }
+}
 
 void Timeline::change(const Interval& interval, std::int64_t bytes) {
   if (interval.begin >= interval.end) return;
@@ -45,15 +58,24 @@ void Timeline::change_within_stage(Moment moment, std::int64_t bytes) {
   } else {
     at->bytes += bytes;
   }
-  std::int64_t running_bytes = 0;
-  std::int64_t rise_bytes = 0;
-  for (const Change& change : stage.changes) {
-    running_bytes += change.bytes;
-    rise_bytes = std::max(rise_bytes, running_bytes);
+  if (!std::exchange(stage.is_unsettled, true)) unsettled_.push_back(index);
+}
+
+void Timeline::settle() {
+  for (const OpId index : unsettled_) {
+    Stage& stage = stages_[index];
+    std::int64_t running_bytes = 0;
+    std::int64_t rise_bytes = 0;
+    for (const Change& change : stage.changes) {
+      running_bytes += change.bytes;
+      rise_bytes = std::max(rise_bytes, running_bytes);
+    }
+    stage.is_unsettled = false;
+    if (rise_bytes == stage.rise_bytes) continue;
+    level_bytes_[index] += rise_bytes - std::exchange(stage.rise_bytes, rise_bytes);
+    blocks_[index >> block_bits_].stale = true;
   }
-  level_bytes_[index] += rise_bytes - stage.rise_bytes;
-  stage.rise_bytes = rise_bytes;
-  blocks_[index >> block_bits_].stale = true;
+  unsettled_.clear();
 }
 
 OpId Timeline::highest_stage(OpId first, OpId last) const {
@@ -72,6 +94,7 @@ OpId Timeline::highest_stage(OpId first, OpId last) const {
 }
 
 double Timeline::overflow() {
+  settle();
   double total = 0;
   for (std::size_t index = 0; index < blocks_.size(); ++index) {
     Block& block = blocks_[index];

@@ -17,6 +17,11 @@ class Timeline {
   void add(const Interval& interval) { change(interval, interval.bytes); }
   void remove(const Interval& interval) { change(interval, -interval.bytes); }
 
+  void replace(const Interval& before, const Interval& after);
+  /// Levels are right only after this. A stage with many changes is then summed once, not each
+  /// time.
+  void settle();
+
   /// The most memory in use at any moment of the stage.
   [[nodiscard]] std::int64_t level_bytes(OpId stage) const {
     return level_bytes_[stage] + blocks_[stage >> block_bits_].offset_bytes;
@@ -35,6 +40,7 @@ class Timeline {
   struct Stage {
     std::vector<Change> changes;
     std::int64_t rise_bytes = 0;
+    bool is_unsettled = false;
   };
   struct Block {
     std::int64_t offset_bytes = 0;
@@ -57,6 +63,7 @@ class Timeline {
   std::vector<std::int64_t> level_bytes_;
   std::vector<Stage> stages_;
   std::vector<Block> blocks_;
+  std::vector<OpId> unsettled_;
 };
 
 }  // namespace ebbtide::planner
