@@ -5,7 +5,6 @@ find_package(CLI11 2 REQUIRED CONFIG)
 
 ebbtide_add_layer(ebbtide_planner
   bytes.cpp graph.cpp plan_check.cpp planner.cpp saved_plan.cpp simulator.cpp size.cpp
-  offline/floor.cpp
   search/checked_plan.cpp search/eviction_queue.cpp search/history.cpp search/inventory.cpp
   search/level_tree.cpp search/link_calendar.cpp search/local_search.cpp search/lowering.cpp
   search/min_cut.cpp search/moves.cpp search/narrowest_cut.cpp search/outlook.cpp
@@ -33,7 +32,7 @@ ebbtide_add_layer(ebbtide_reports
   report/charts.cpp report/html_page.cpp report/perfetto.cpp report/summary_json.cpp
   report/summary_text.cpp report/decisions.cpp report/plan_line.cpp report/report.cpp
   report/saved_plan_text.cpp report/wording.cpp
-  offline/request.cpp offline/batch_search.cpp offline/hardware.cpp
+  offline/request.cpp offline/batch_search.cpp offline/floor.cpp offline/hardware.cpp
   offline/scaled_steps.cpp "${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp")
 target_link_libraries(ebbtide_reports
   PUBLIC ebbtide_planner PRIVATE nlohmann_json::nlohmann_json TBB::tbb)

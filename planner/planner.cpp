@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "planner/offline/floor.h"
 #include "planner/plan_check.h"
 #include "planner/search/checked_plan.h"
 #include "planner/search/local_search.h"
@@ -25,14 +24,24 @@ constexpr std::int64_t kMostTrials = 200'000;
 constexpr OpId kOpsOverAllStarts = 1024;
 constexpr OpId kKindsOfStart = 3;
 constexpr OpId kMostStarts = 16;
-// Larger graphs get walks alone.
-constexpr OpId kMostOpsToDescend = 8000;
-constexpr OpId kMostOpsToAnneal = 50'000;
+// A larger graph gets walks alone from a quick effort, and one descent besides from a full one.
+constexpr OpId kMostOpsToAnneal = 8000;
+// A larger graph gets walks alone.
+constexpr OpId kMostOpsToDescend = 50'000;
+
+/// Near the floor and along a chain replays multiply, and every move takes long to try. So each
+/// phase of a search stops at this much work, and sooner if a plan is at hand and is waited for.
+std::int64_t work_per_phase(OpId ops, bool is_hurried) {
+  constexpr std::int64_t kLeastWork = 300'000;
+  return is_hurried ? std::min<std::int64_t>(kLeastWork + 1000 * std::int64_t{ops}, 3'000'000)
+                    : std::min<std::int64_t>(kLeastWork + 2500 * std::int64_t{ops}, 10'000'000);
+}
 
 /// The starts take turns: from the plain step, from a minimum cut, and from the best walk.
 std::optional<Plan> search(const Outlook& outlook, Effort effort, std::size_t start,
                            const Walks& walks) {
-  LocalSearch search(outlook, start);
+  const OpId ops = outlook.problem.graph.op_count();
+  LocalSearch search(outlook, start, work_per_phase(ops, effort == Effort::kQuick && walks.best));
   if (start % kKindsOfStart == 1 && outlook.problem.limits.recompute) {
     search.start_from(cheapest_ops_to_replay(outlook));
   } else if (start % kKindsOfStart == 2 && !walks.start.empty()) {
@@ -40,7 +49,7 @@ std::optional<Plan> search(const Outlook& outlook, Effort effort, std::size_t st
   }
   std::optional<Plan> best;
   if (search.descend()) best = checked_plan(outlook, search.schedule().bookmarked());
-  if (effort == Effort::kQuick && (best || walks.best)) return best;
+  if ((effort == Effort::kQuick || ops > kMostOpsToAnneal) && (best || walks.best)) return best;
 
   // Each further round of starts is hotter.
   const std::size_t round = start / kKindsOfStart;
@@ -52,10 +61,10 @@ std::optional<Plan> search(const Outlook& outlook, Effort effort, std::size_t st
 }
 
 std::size_t count_starts(OpId ops, Effort effort, bool has_plan) {
-  if (effort == Effort::kQuick)
-    return ops <= (has_plan ? kMostOpsToDescend : kMostOpsToAnneal) ? 1 : 0;
-  return ops <= kMostOpsToAnneal ? std::clamp(kOpsOverAllStarts / ops, kKindsOfStart, kMostStarts)
-                                 : 0;
+  if (ops > kMostOpsToDescend) return 0;
+  if (ops > kMostOpsToAnneal) return effort == Effort::kQuick && has_plan ? 0 : 1;
+  return effort == Effort::kQuick ? 1
+                                  : std::clamp(kOpsOverAllStarts / ops, kKindsOfStart, kMostStarts);
 }
 
 std::optional<Plan> best_plan(const Problem& problem, Effort effort, std::stop_token stop) {
@@ -69,8 +78,9 @@ std::optional<Plan> best_plan(const Problem& problem, Effort effort, std::stop_t
                                 " ops");
   }
   const auto fits = [&](std::int64_t bytes) { return bytes <= problem.limits.device_bytes; };
-  if (!std::ranges::all_of(floor_levels(graph, stop), fits)) return std::nullopt;
   const Outlook outlook(problem, std::move(stop));
+  if (!std::ranges::all_of(least_levels(problem, outlook.plain, outlook.stop), fits))
+    return std::nullopt;
   if (std::ranges::all_of(outlook.plain_level_bytes, fits)) {
     // A walk with room to spare offloads only what must wait on the host.
     const bool must_offload =
@@ -80,7 +90,8 @@ std::optional<Plan> best_plan(const Problem& problem, Effort effort, std::stop_t
     return checked_plan(outlook, placed.histories ? *placed.histories : outlook.plain);
   }
 
-  Walks walks = walk_with_each_policy(outlook, effort);
+  Walks walks = walk_with_each_policy(
+      outlook, effort, effort == Effort::kFull && graph.op_count() <= kMostOpsToAnneal);
   std::vector<std::optional<Plan>> plans(
       count_starts(graph.op_count(), effort, walks.best.has_value()));
   double least_seconds = 0;

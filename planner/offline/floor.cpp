@@ -2,14 +2,11 @@
 
 #include <numeric>
 
-#include "planner/stop.h"
-
 namespace ebbtide::planner {
 
-std::vector<std::int64_t> floor_levels(const Graph& graph, const std::stop_token& stop) {
+std::vector<std::int64_t> floor_levels(const Graph& graph) {
   std::vector<std::int64_t> level_bytes(graph.ops.size() + 1);
   for (const Value& value : graph.values) {
-    throw_if_stopped(stop);
     for (const Span& span : value.spans) {
       level_bytes[span.first] += value.bytes;
       level_bytes[span.last == value.overwritten_by ? span.last : span.last + 1] -= value.bytes;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <stop_token>
 #include <vector>
 
 #include "planner/graph.h"
@@ -9,6 +8,6 @@
 namespace ebbtide::planner {
 
 /// The memory in use during each op with every saved value away. No plan is below it anywhere.
-std::vector<std::int64_t> floor_levels(const Graph& graph, const std::stop_token& stop = {});
+std::vector<std::int64_t> floor_levels(const Graph& graph);
 
 }  // namespace ebbtide::planner

@@ -40,6 +40,33 @@ std::vector<OpId> free_to_rebuild_until(const Problem& problem, const std::stop_
   return until;
 }
 
+/// The memory in use during each op, if the values that `leaves` picks are there only in their
+/// spans.
+template <typename Leaves>
+std::vector<std::int64_t> levels(const Graph& graph, const std::vector<History>& plain,
+                                 const std::stop_token& stop, const Leaves& leaves) {
+  std::vector<std::int64_t> level_bytes(graph.ops.size() + 1);
+  for (ValueId id = 0; id < graph.value_count(); ++id) {
+    throw_if_stopped(stop);
+    const Value& value = graph.values[id];
+    const auto add = [&](const Span& span) {
+      level_bytes[span.first] += value.bytes;
+      level_bytes[span.last == value.overwritten_by ? span.last : span.last + 1] -= value.bytes;
+    };
+    if (leaves(value)) {
+      std::ranges::for_each(value.spans, add);
+    } else {
+      add({value.spans.front().first, stage_of(plain[id].back().moment)});
+    }
+  }
+  level_bytes.pop_back();
+  std::partial_sum(level_bytes.begin(), level_bytes.end(), level_bytes.begin());
+  for (OpId op = 0; op < graph.op_count(); ++op) {
+    level_bytes[op] += graph.ops[op].background_bytes + graph.ops[op].workspace_bytes;
+  }
+  return level_bytes;
+}
+
 }  // namespace
 
 std::vector<History> plain_histories(const Problem& problem, const std::stop_token& stop) {
@@ -64,20 +91,15 @@ std::vector<History> plain_histories(const Problem& problem, const std::stop_tok
 
 std::vector<std::int64_t> plain_levels(const Graph& graph, const std::vector<History>& plain,
                                        const std::stop_token& stop) {
-  std::vector<std::int64_t> level_bytes(graph.ops.size() + 1);
-  for (ValueId id = 0; id < graph.value_count(); ++id) {
-    throw_if_stopped(stop);
-    const Value& value = graph.values[id];
-    const OpId last = stage_of(plain[id].back().moment);
-    level_bytes[value.spans.front().first] += value.bytes;
-    level_bytes[last == value.overwritten_by ? last : last + 1] -= value.bytes;
-  }
-  level_bytes.pop_back();
-  std::partial_sum(level_bytes.begin(), level_bytes.end(), level_bytes.begin());
-  for (OpId op = 0; op < graph.op_count(); ++op) {
-    level_bytes[op] += graph.ops[op].background_bytes + graph.ops[op].workspace_bytes;
-  }
-  return level_bytes;
+  return levels(graph, plain, stop, [](const Value&) { return false; });
+}
+
+std::vector<std::int64_t> least_levels(const Problem& problem, const std::vector<History>& plain,
+                                       const std::stop_token& stop) {
+  return levels(problem.graph, plain, stop, [&](const Value& value) {
+    return (value.recomputable && problem.limits.recompute) ||
+           (value.placement != Placement::kDevice && value.bytes <= problem.limits.host_bytes);
+  });
 }
 
 bool program_holds(const Value& value, Moment moment) {

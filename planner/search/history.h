@@ -48,6 +48,10 @@ std::vector<History> plain_histories(const Problem& problem, const std::stop_tok
 std::vector<std::int64_t> plain_levels(const Graph& graph, const std::vector<History>& plain,
                                        const std::stop_token& stop);
 
+/// The same, with every value away that can be recomputed or offloaded. No plan is below it.
+std::vector<std::int64_t> least_levels(const Problem& problem, const std::vector<History>& plain,
+                                       const std::stop_token& stop);
+
 /// Whether the program itself holds the value just after `moment`.
 bool program_holds(const Value& value, Moment moment);
 

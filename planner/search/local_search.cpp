@@ -16,11 +16,6 @@ constexpr double kPriceGrowth = 1.6;
 // row have still moved nothing.
 constexpr int kIdleSweepsBeforeGivingUp = 12;
 constexpr int kMostSweeps = 120;
-// Near the floor replays multiply, and every move takes long to try. Each phase stops at this much
-// work.
-constexpr std::int64_t kLeastWork = 300'000;
-constexpr std::int64_t kWorkPerOp = 2000;
-constexpr std::int64_t kMostWork = 8'000'000;
 constexpr std::int64_t kTrialsPerRound = 128;
 constexpr std::int64_t kRoundsPerRetiming = 16;
 // Replaying ahead of the use seldom helps, but some budgets can be met in no other way.
@@ -33,12 +28,13 @@ double uniform(std::mt19937_64& random) {
 
 }  // namespace
 
-LocalSearch::LocalSearch(const Outlook& outlook, std::uint64_t seed)
+LocalSearch::LocalSearch(const Outlook& outlook, std::uint64_t seed, std::int64_t work_per_phase)
     : schedule_(outlook.problem, outlook.stop),
       moves_(schedule_),
       random_(seed),
       current_(schedule_.score()),
-      plain_overflow_(current_.overflow) {
+      plain_overflow_(current_.overflow),
+      work_per_phase_(work_per_phase) {
   const Problem& problem = outlook.problem;
   const Graph& graph = problem.graph;
   for (ValueId id = 0; id < graph.value_count(); ++id) {
@@ -183,8 +179,8 @@ bool LocalSearch::sweep() {
   moves_.survey();
   bool moved = false;
   for (const ValueId id : candidates_) {
-    if (schedule_.work() > work_limit_) break;
     for (std::size_t index = 1; index < schedule_.history(id).size(); ++index) {
+      if (schedule_.work() > work_limit_) break;
       moved = improve({id, index}) || moved;
     }
   }
@@ -192,8 +188,7 @@ bool LocalSearch::sweep() {
 }
 
 void LocalSearch::begin_phase() {
-  work_limit_ = schedule_.work() +
-                std::min(kLeastWork + kWorkPerOp * schedule_.problem().graph.op_count(), kMostWork);
+  work_limit_ = schedule_.work() + work_per_phase_;
 }
 
 bool LocalSearch::descend() {

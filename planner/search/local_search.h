@@ -12,7 +12,8 @@ namespace ebbtide::planner {
 /// Minimises time plus a price on overflow. The same seed gives the same schedule.
 class LocalSearch {
  public:
-  LocalSearch(const Outlook& outlook, std::uint64_t seed);
+  /// A descent and an annealing each stop after about `work_per_phase` of Schedule::work().
+  LocalSearch(const Outlook& outlook, std::uint64_t seed, std::int64_t work_per_phase);
 
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
 
@@ -57,6 +58,7 @@ class LocalSearch {
   std::vector<Way> ways_;
   Schedule::Score current_;
   double plain_overflow_;
+  std::int64_t work_per_phase_;
   double seconds_per_overflow_ = 0;
   double best_seconds_ = -1;
   std::int64_t work_limit_ = 0;

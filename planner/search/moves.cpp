@@ -122,6 +122,7 @@ const Moves::Estimate& Moves::estimate(ValueId id, OpId stage, int depth) {
   Estimate& result = estimates_[id];
   if (result.move == move_) return result;
   result = {move_, 0, false};
+  schedule_.add_work(1);
   const Value& value = graph_.values[id];
   const Moment now = op_start(stage, stage) - 1;
   if (value.spans.front().first >= stage || is_on_device(id, now)) return result;

@@ -12,10 +12,14 @@ Outlook::Outlook(const Problem& problem, std::stop_token stop_token)
       stop(std::move(stop_token)),
       plain(plain_histories(problem, stop)),
       plain_level_bytes(plain_levels(problem.graph, plain, stop)),
-      agendas(problem.graph.ops.size()),
       readers(plain.size()),
       needed_until(plain.size(), kNone) {
   const Graph& graph = problem.graph;
+  agendas.reserve(graph.ops.size());
+  for (OpId op = 0; op < graph.op_count(); ++op) {
+    throw_if_stopped(stop);
+    agendas.emplace_back();
+  }
   for (ValueId id = 0; id < graph.value_count(); ++id) {
     throw_if_stopped(stop);
     const Value& value = graph.values[id];

@@ -33,6 +33,7 @@ class Schedule {
 
   /// Rises about as time is spent, but the same on every machine.
   [[nodiscard]] std::int64_t work() const { return work_; }
+  void add_work(std::int64_t work) { work_ += work; }
 
   History& edit(ValueId id);
   Score score();

@@ -29,7 +29,7 @@ constexpr int kMostRetries = 16;
 
 }  // namespace
 
-Walks walk_with_each_policy(const Outlook& outlook, Effort effort) {
+Walks walk_with_each_policy(const Outlook& outlook, Effort effort, bool wants_start) {
   const std::int64_t most_work = effort == Effort::kQuick ? kQuickWalksWork : kFullWalksWork;
   Walks walks;
   double start_seconds = 0;
@@ -46,7 +46,8 @@ Walks walk_with_each_policy(const Outlook& outlook, Effort effort) {
     }
     if (!result.histories) continue;
     Plan plan = checked_plan(outlook, *result.histories);
-    if (result.is_editable && (walks.start.empty() || plan.step_seconds < start_seconds)) {
+    if (wants_start && result.is_editable &&
+        (walks.start.empty() || plan.step_seconds < start_seconds)) {
       walks.start = *std::move(result.histories);
       start_seconds = plan.step_seconds;
     }

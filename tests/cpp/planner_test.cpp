@@ -248,7 +248,7 @@ TEST(Planner, ReachesTheOptimumWhereAGreedyEvictionLeadsToADeadEnd) {
 TEST(Schedule, ReplaysLeaveTheHistoryOfAWeightAlone) {
   const Problem problem = at_share_of_peak(unrolled_gru(8), 0.6);
   const Outlook outlook(problem);
-  LocalSearch search(outlook, 0);
+  LocalSearch search(outlook, 0, 1'000'000);
   ASSERT_TRUE(search.descend());
   for (const ValueId weight : {1, 2}) EXPECT_EQ(search.schedule().history(weight).size(), 2);
 }
@@ -298,7 +298,7 @@ TEST(Planner, EveryPhaseHeedsAStop) {
   std::stop_source source;
   const std::stop_token stop = source.get_token();
   const Outlook outlook(problem, stop);
-  LocalSearch search(outlook, 0);
+  LocalSearch search(outlook, 0, 1'000'000);
   ASSERT_TRUE(search.descend());
   source.request_stop();
   EXPECT_THROW(validate(problem.graph, stop), Stopped);
