@@ -5,12 +5,13 @@ find_package(CLI11 2 REQUIRED CONFIG)
 
 ebbtide_add_layer(ebbtide_planner
   bytes.cpp graph.cpp plan_check.cpp planner.cpp saved_plan.cpp simulator.cpp size.cpp
-  search/checked_plan.cpp search/eviction_queue.cpp search/history.cpp search/inventory.cpp
+  search/checked_plan.cpp search/eviction_queue.cpp search/flow_network.cpp
+  search/history.cpp search/inventory.cpp
   search/level_tree.cpp search/link_calendar.cpp search/local_search.cpp search/lowering.cpp
   search/min_cut.cpp search/moves.cpp search/narrowest_cut.cpp search/outlook.cpp
   search/schedule.cpp search/timeline.cpp search/walk.cpp search/walk_log.cpp search/walks.cpp)
 # GCC sees uninitialised reads in Boost.Graph's edge iterator that are not there.
-set_source_files_properties(search/min_cut.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+set_source_files_properties(search/flow_network.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
   COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 target_link_libraries(ebbtide_planner PUBLIC Boost::headers PRIVATE TBB::tbb)
 

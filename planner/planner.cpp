@@ -91,13 +91,15 @@ std::optional<Plan> best_plan(const Problem& problem, Effort effort, std::stop_t
   }
 
   Walks walks = walk_with_each_policy(
-      outlook, effort, effort == Effort::kFull && graph.op_count() <= kMostOpsToAnneal);
+      outlook, effort, effort == Effort::kFull && graph.op_count() <= kMostOpsToDescend);
   std::vector<std::optional<Plan>> plans(
       count_starts(graph.op_count(), effort, walks.best.has_value()));
   double least_seconds = 0;
   side_by_side(plans.size() + 1, [&](std::size_t start) {
     if (start < plans.size()) {
-      plans[start] = search(outlook, effort, start, walks);
+      // A single descent of a large graph may not get far, so it starts from a schedule that fits.
+      const bool is_from_walk = graph.op_count() > kMostOpsToAnneal && !walks.start.empty();
+      plans[start] = search(outlook, effort, is_from_walk ? kKindsOfStart - 1 : start, walks);
     } else if (walks.best) {
       least_seconds = least_extra_seconds(outlook);
     }

@@ -1,33 +1,16 @@
 #include "planner/search/min_cut.h"
 
 #include <algorithm>
-#include <boost/graph/adjacency_list.hpp>
-#include <boost/graph/boykov_kolmogorov_max_flow.hpp>
-#include <boost/property_map/function_property_map.hpp>
 #include <cmath>
 #include <utility>
 
+#include "planner/search/flow_network.h"
 #include "planner/stop.h"
 
 namespace ebbtide::planner {
 namespace {
 
-using Traits = boost::adjacency_list_traits<boost::vecS, boost::vecS, boost::directedS>;
-
-struct Node {
-  boost::default_color_type side{};
-  std::int64_t distance = 0;
-  Traits::edge_descriptor predecessor;
-};
-
-struct Arc {
-  std::int64_t capacity_nanoseconds = 0;
-  std::int64_t residual_nanoseconds = 0;
-  Traits::edge_descriptor reverse;
-};
-
-using Network = boost::adjacency_list<boost::vecS, boost::vecS, boost::directedS, Node, Arc>;
-
+// Capacities are in nanoseconds.
 constexpr std::int64_t kUncuttable = std::int64_t{1} << 56;
 constexpr int kBisections = 10;
 
@@ -44,8 +27,7 @@ class Cut {
   Cut(const Outlook& outlook, OpId peak, bool retains)
       : graph_(outlook.problem.graph),
         stop_(outlook.stop),
-        network_(graph_.ops.size() + graph_.values.size() + 2),
-        source_(graph_.ops.size() + graph_.values.size()),
+        source_(graph_.op_count() + graph_.value_count()),
         sink_(source_ + 1) {
     for (OpId id = 0; id < peak; ++id) {
       const Op& op = graph_.ops[id];
@@ -57,7 +39,7 @@ class Cut {
     for (ValueId id = 0; id < graph_.value_count(); ++id) {
       const Value& value = graph_.values[id];
       if (value.spans.front().first >= peak || program_holds(value, moment)) continue;
-      const std::size_t maker =
+      const std::int32_t maker =
           value.recomputable && outlook.problem.limits.recompute ? value.producer : source_;
       keep_arcs_.emplace_back(connect(maker, node_of(id), 0), value.bytes);
       if (outlook.plain[id].back().moment > moment) {
@@ -69,56 +51,41 @@ class Cut {
 
   Solution solve(double seconds_per_byte) {
     for (const auto& [arc, bytes] : keep_arcs_) {
-      network_[arc].capacity_nanoseconds =
+      arcs_[arc].capacity =
           std::llround(std::min(1e9 * seconds_per_byte * static_cast<double>(bytes), 0x1p44));
     }
-    // Boost's solver has no visitor, but it reads a residual capacity at every turn.
-    const auto residuals = boost::make_function_property_map<Traits::edge_descriptor>(
-        [&](const Traits::edge_descriptor& arc) -> std::int64_t& {
-          throw_if_stopped(stop_);
-          return network_[arc].residual_nanoseconds;
-        });
-    boost::boykov_kolmogorov_max_flow(
-        network_, get(&Arc::capacity_nanoseconds, network_), residuals,
-        get(&Arc::reverse, network_), get(&Node::predecessor, network_), get(&Node::side, network_),
-        get(&Node::distance, network_), get(boost::vertex_index, network_), source_, sink_);
+    is_with_sink_ = sink_side(arcs_, sink_ + 1, source_, sink_, stop_);
     std::int64_t saved_bytes = plain_bytes_;
     for (const auto& [arc, bytes] : keep_arcs_) {
-      if (!is_with_sink(source(arc, network_)) && is_with_sink(target(arc, network_))) {
-        saved_bytes -= bytes;
-      }
+      if (!is_with_sink(arcs_[arc].from) && is_with_sink(arcs_[arc].to)) saved_bytes -= bytes;
     }
     std::int64_t replay_nanoseconds = 0;
-    for (const auto& arc : replay_arcs_) {
-      if (is_with_sink(target(arc, network_)))
-        replay_nanoseconds += network_[arc].capacity_nanoseconds;
+    for (const std::size_t arc : replay_arcs_) {
+      if (is_with_sink(arcs_[arc].to)) replay_nanoseconds += arcs_[arc].capacity;
     }
     return {saved_bytes, 1e-9 * static_cast<double>(replay_nanoseconds)};
   }
 
-  [[nodiscard]] bool is_with_sink(std::size_t node) const {
-    return network_[node].side == boost::white_color;
-  }
+  [[nodiscard]] bool is_with_sink(std::int32_t node) const { return is_with_sink_[node]; }
 
  private:
-  [[nodiscard]] std::size_t node_of(ValueId id) const { return graph_.ops.size() + id; }
+  [[nodiscard]] std::int32_t node_of(ValueId id) const { return graph_.op_count() + id; }
 
-  Traits::edge_descriptor connect(std::size_t from, std::size_t to, std::int64_t nanoseconds) {
+  std::size_t connect(std::int32_t from, std::int32_t to, std::int64_t nanoseconds) {
     throw_if_stopped(stop_);
-    const auto forward = add_edge(from, to, network_).first;
-    const auto backward = add_edge(to, from, network_).first;
-    network_[forward] = {nanoseconds, 0, backward};
-    network_[backward] = {0, 0, forward};
-    return forward;
+    arcs_.push_back({from, to, nanoseconds});
+    return arcs_.size() - 1;
   }
 
   const Graph& graph_;
   const std::stop_token& stop_;
-  Network network_;
-  std::size_t source_;
-  std::size_t sink_;
-  std::vector<std::pair<Traits::edge_descriptor, std::int64_t>> keep_arcs_;
-  std::vector<Traits::edge_descriptor> replay_arcs_;
+  std::int32_t source_;
+  std::int32_t sink_;
+  std::vector<Arc> arcs_;
+  std::vector<bool> is_with_sink_;
+  /// Each is an index into the arcs, here with the bytes of its value.
+  std::vector<std::pair<std::size_t, std::int64_t>> keep_arcs_;
+  std::vector<std::size_t> replay_arcs_;
   std::int64_t plain_bytes_ = 0;
 };
 
