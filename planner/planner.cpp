@@ -73,9 +73,9 @@ std::optional<Plan> best_plan(const Problem& problem, Effort effort, std::stop_t
   if (!(problem.device.link_bytes_per_second > 0)) {
     throw std::invalid_argument("make_plan: link_bytes_per_second must be positive");
   }
-  if (graph.op_count() > kMostOps) {
-    throw std::invalid_argument("make_plan: a step may have at most " + std::to_string(kMostOps) +
-                                " ops");
+  if (graph.op_count() > kMostPlannedOps) {
+    throw std::invalid_argument("make_plan: a step may have at most " +
+                                std::to_string(kMostPlannedOps) + " ops");
   }
   const auto fits = [&](std::int64_t bytes) { return bytes <= problem.limits.device_bytes; };
   const Outlook outlook(problem, std::move(stop));

@@ -15,7 +15,7 @@ using Moment = std::int64_t;
 inline constexpr int kPassShift = 26;
 inline constexpr int kStageShift = 38;
 inline constexpr std::int32_t kLastPass = (1 << (kStageShift - kPassShift)) - 1;
-inline constexpr OpId kMostOps = (1 << (kPassShift - 1)) - 2;
+inline constexpr OpId kMostPlannedOps = (1 << (kPassShift - 1)) - 2;
 
 constexpr Moment stage_start(OpId stage) {
   return Moment{stage} << kStageShift;

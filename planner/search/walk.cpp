@@ -126,9 +126,11 @@ class Walker {
     log_.note_program_touch(id);
     --inventory_[id].pins;
     const bool is_saved = outlook_.needed_until[id] > now;
+    // It waits for backward on the host, but does not go there again between two uses by backward.
+    const bool must_wait = value.placement == Placement::kHost && value.spans.front().last == now;
     if (outlook_.useful_until[id] <= now) {
       expire(id);
-    } else if (is_saved && value.placement == Placement::kHost && queue_.can_offload(id)) {
+    } else if (is_saved && must_wait && queue_.can_offload(id)) {
       evict({id, Place::kHost});
     } else if (!is_saved && !is_worth_holding(id)) {
       inventory_.move(id, Place::kNowhere);
