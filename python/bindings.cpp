@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "torch_ext/api/runtime_core.h"
+#include "torch_ext/api/scope.h"
 #include "torch_ext/support/host_language.h"
 
 namespace ebbtide::torch_ext {

@@ -2,7 +2,13 @@ find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(Threads REQUIRED)
 
 ebbtide_add_layer(ebbtide_runtime
-  execute/budget_keeper.cpp execute/coasting.cpp transfer/cpu_transfer.cpp engine.cpp execute/follower.cpp transfer/host_memory.cpp
-  transfer/host_pool.cpp plans/navigator.cpp execute/online_policy.cpp plans/plan_cache.cpp plans/plan_source.cpp record/recorder.cpp values/residency.cpp
-  plans/warm_times.cpp execute/write_guard.cpp)
+  # These are on the path of every op, so they share the first unit of a unity build.
+  engine.cpp values/residency.cpp record/recorder.cpp execute/budget_keeper.cpp
+  execute/program_runner.cpp execute/release_poller.cpp execute/rematerializer.cpp
+  execute/write_guard.cpp plans/plan_selector.cpp
+  execute/evictor.cpp execute/program.cpp execute/watch_mode.cpp
+  plans/background_search.cpp plans/plan_cache.cpp plans/plan_search.cpp plans/plan_source.cpp
+  record/warm_times.cpp transfer/cpu_transfer.cpp transfer/host_memory.cpp transfer/host_pool.cpp)
 target_link_libraries(ebbtide_runtime PUBLIC ebbtide_planner Boost::headers Threads::Threads)
+# The path of an op is bound by misses of the instruction cache, which -O3 makes worse.
+target_compile_options(ebbtide_runtime PRIVATE $<$<CONFIG:Release>:-O2>)

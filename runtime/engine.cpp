@@ -5,225 +5,195 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/support/hash.h"
+#include "runtime/support/scope_exit.h"
 
 namespace ebbtide::runtime {
 namespace {
 
-constexpr std::int64_t kAnyBytes = std::numeric_limits<std::int64_t>::max();
-// Values of at least this share of the budget are looked at before every op. Of the others, which
-// may be thousands, the newest few and a few in turn are.
+// Without a plan, values of at least this share of the budget are polled before every op.
 constexpr std::int64_t kLargeValuesPerBudget = 2048;
-constexpr std::size_t kSmallLooks = 12;
 constexpr std::int64_t kBackupsPerBudget = 16;
-constexpr std::int64_t kCoastingAllowancesPerBudget = 8;
-constexpr std::uint64_t kInputHash = 1;
-constexpr std::uint64_t kUnpackHash = 2;
+constexpr std::int64_t kWatchedAllowancesPerBudget = 8;
+// A planned op is measured if it comes this close to the peak, as a share of the step's rise.
+constexpr std::int64_t kNearsPerRise = 32;
+// A watched step's peak is measured to within this share.
+constexpr std::int64_t kTolerancesPerPeak = 200;
+// What bench/overheads.py measures for a planned op, to within a factor of two between machines.
+constexpr double kBookkeepingSecondsPerOp = 6e-6;
+constexpr std::uint64_t kInputKey = 1;
+constexpr std::uint64_t kUnpackKey = 2;
 
 }  // namespace
 
 Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, EngineOptions options)
     : device_(device),
-      options_(std::move(options)),
-      residency_(device, std::move(transfer), options_.limits.host_bytes,
-                 options_.limits.device_bytes / kLargeValuesPerBudget, options_.warn),
+      limits_(options.limits),
+      residency_(device, std::move(transfer), limits_.host_bytes,
+                 limits_.device_bytes / kLargeValuesPerBudget, options.warn),
       recorder_(residency_),
-      guard_(device, residency_, recorder_, options_.limits.device_bytes / kBackupsPerBudget),
-      policy_(device, residency_, guard_, std::bind_front(&Engine::reserve, this)),
-      keeper_(
-          device, policy_, options_.limits.device_bytes,
-          [this] {
-            coasting_.give_up();
-            look(true);
-          },
-          options_.shed_elsewhere),
-      follower_(residency_, policy_, recorder_),
-      navigator_(follower_, PlanSource(device, residency_, options_.limits, options_.saved_plan,
-                                       options_.warn, options_.note_plan)),
+      gauge_(device, residency_),
+      guard_(device, residency_, recorder_, limits_.device_bytes / kBackupsPerBudget),
+      releases_(residency_, guard_),
+      evictor_(residency_),
+      keeper_(device, releases_, evictor_, limits_.device_bytes, std::move(options.budget)),
+      rematerializer_(device, residency_, guard_, evictor_, keeper_),
+      runner_(residency_, recorder_, releases_, keeper_, rematerializer_),
       // What can be offloaded is never in the way.
-      coasting_(std::max(options_.limits.device_bytes / kCoastingAllowancesPerBudget,
-                         residency_.transfer() == nullptr ? 0 : options_.limits.host_bytes / 2)) {}
+      watch_(std::max(limits_.device_bytes / kWatchedAllowancesPerBudget,
+                      residency_.transfer() == nullptr ? 0 : limits_.host_bytes / 2)),
+      source_(device, residency_, limits_, std::move(options.planning), options.warn),
+      selector_(recorder_, keeper_, runner_, cache_, source_) {}
 
-void Engine::begin_step(std::int64_t unknown_bytes, std::int64_t forgotten_bytes) {
-  residency_.stats() = {};
+void Engine::begin_step(const StepOpening& opening) {
+  const std::int64_t used_bytes = gauge_.read();
+  // This comes first because it may throw, as when warnings are errors.
+  selector_.begin_step(used_bytes + opening.forgotten_bytes, opening.gradient_bytes);
+  residency_.reset_stats();
   if (TransferBackend* transfer = residency_.transfer()) transfer->reset_stall_seconds();
   guard_.begin_step();
+  std::int64_t unknown_bytes = opening.unknown_bytes;
   if (known_late_bytes_) {
     // Allows for growth from step to step.
-    const std::int64_t late_bytes = *known_late_bytes_ + forgotten_bytes;
+    const std::int64_t late_bytes = *known_late_bytes_ + opening.forgotten_bytes;
     unknown_bytes = std::clamp(unknown_bytes, late_bytes, 2 * late_bytes);
   }
-  keeper_.begin_step(++tick_, unknown_bytes);
-  recorder_.begin(device_.used_bytes());
-  navigator_.begin_step(device_.used_bytes() + forgotten_bytes);
-  meter_.begin_step(navigator_.planning_seconds());
+  // Once the loss has been computed, a first step has shown what it reads.
+  unknown_in_backward_bytes_ = known_late_bytes_ ? unknown_bytes : 0;
+  keeper_.begin_step(++tick_, used_bytes, unknown_bytes + opening.possible_gradient_bytes);
+  recorder_.begin(used_bytes);
+  meter_.begin_step();
   late_bytes_ = 0;
-  is_learning_ = has_unverified_reads_ = has_evicted_ = false;
+  has_unverified_reads_ = false;
 }
 
 void Engine::announce_inputs(std::span<const std::int64_t> sizes_bytes) {
   // What earlier steps have left may rest on recipes, which must be told of every write.
   if (residency_.values().empty()) {
-    coasting_.start_if_safe(std::reduce(sizes_bytes.begin(), sizes_bytes.end()),
-                            navigator_.opening_bytes());
+    watch_.start_if_safe(std::reduce(sizes_bytes.begin(), sizes_bytes.end()),
+                         selector_.opening_bytes());
   }
-  if (coasting_.is_on()) return;
+  if (watch_.is_on()) return;
   for (const std::int64_t bytes : sizes_bytes) {
-    follow_plan(kInputHash);
-    recorder_.add_input_size(kInputHash, bytes, background_bytes());
-    navigator_.note_outputs(op_count() - 1, recorder_.last_signature());
+    follow_plan({kInputKey});
+    recorder_.add_input_size(kInputKey, bytes, gauge_.background_bytes());
   }
 }
 
 void Engine::end_step(bool is_complete, const ReadTimes& read_times) {
-  residency_.stats() = stats();
-  std::int64_t weight_bytes = 0;
-  for (const auto& value : residency_.values()) {
-    if (value->is_weight) weight_bytes += value->bytes;
-    value->counts_as_kept = false;
+  const Stats counts = stats();
+  last_prediction_ = prediction();
+  const bool has_evicted =
+      keeper_.has_evicted() || counts.recomputed_ops > 0 || counts.offloaded_bytes > 0;
+  if (is_complete && !watch_.has_begun()) {
+    if (meter_.open_seconds() == 0) meter_.note_time(source_.waited_seconds());
+    selector_.learn_from_step({has_evicted, counts.peak_bytes, meter_.open_seconds()}, read_times);
+    meter_.end_step(counts);
   }
-  const Stats& counts = residency_.stats();
-  const bool has_evicted = has_evicted_ || counts.recomputed_ops > 0 || counts.offloaded_bytes > 0;
-  navigator_.end_step(recorder_.finish(weight_bytes),
-                      {is_complete && !coasting_.has_begun(), has_evicted, counts.peak_bytes},
-                      read_times);
-  if (is_complete && !coasting_.has_begun()) meter_.end_step(counts);
-  if (has_evicted) coasting_.give_up();
-  coasting_.end_step(is_complete, counts);
+  selector_.leave_plan();
+  recorder_.end();
+  if (has_evicted || keeper_.has_run_short()) watch_.give_up();
+  watch_.end_step(is_complete, counts);
   if (is_complete) known_late_bytes_ = std::max(known_late_bytes_.value_or(0), late_bytes_);
-  keeper_.set_unknown_bytes(0);
-  keeper_.set_first_tick(++tick_);
-  residency_.collect_garbage();
+  keeper_.end_step(++tick_);
+  collect_garbage();
 }
 
-Stats Engine::stats() {
-  Stats stats = residency_.stats();
-  stats.peak_bytes = std::max(stats.peak_bytes, keeper_.peak_bytes());
-  if (const planner::Plan* plan = navigator_.plan()) {
-    const std::int64_t budget_bytes = options_.limits.device_bytes;
-    const Headroom headroom = device_.headroom();
-    const std::int64_t rounding_bytes =
-        headroom.aim_bytes(budget_bytes, 0) - headroom.aim_bytes(budget_bytes, 1);
-    stats.predicted_peak_bytes = navigator_.predicted_peak_bytes() + rounding_bytes;
-    stats.predicted_extra_seconds = plan->extra_seconds;
-    stats.least_extra_seconds = plan->least_extra_seconds;
+void Engine::collect_garbage() {
+  evictor_.forget_ranking();
+  save_count_ == 0 ? residency_.clear() : residency_.collect_garbage();
+}
+
+std::vector<const Value*> Engine::list_values() const {
+  std::vector<const Value*> values;
+  values.reserve(residency_.values().size());
+  for (const auto& value : residency_.values()) values.push_back(value.get());
+  return values;
+}
+
+Value& Engine::overwrite(Value& value) {
+  const bool is_free_to_lose = runner_.is_running() || !is_in_step();
+  const std::int64_t most_stranded_bytes =
+      is_free_to_lose ? std::numeric_limits<std::int64_t>::max() : value.bytes;
+  BufferPtr old_contents;
+  if (value.is_held_by_plan ||
+      (value.is_read_root() && !residency_.abandon(value, most_stranded_bytes))) {
+    keeper_.reserve(value.bytes, value.bytes);
+    old_contents = device_.clone(*value.buffer);
   }
-  if (coasting_.is_on()) stats.predicted_peak_bytes = coasting_.predicted_peak_bytes();
-  stats.plans_made = navigator_.plans_made();
-  return stats;
+  return residency_.supersede(value, std::move(old_contents));
 }
 
-std::int64_t Engine::background_bytes() {
-  return device_.used_bytes() - residency_.graph_bytes();
+void Engine::before_write(Value& value) {
+  if (value.recipe == nullptr && value.readers.empty()) return;
+  Value& current = guard_.verify(value);
+  overwrite(current);
+  residency_.note_release(current);
 }
 
-/// Finds the values that the program has let go of. Nothing announces that.
-void Engine::look(bool at_all) {
-  Values released;
-  const auto look_at = [&](Value* value) {
-    if (!value->buffer->is_shared()) released.push_back(value);
-  };
-  std::ranges::for_each(residency_.watched_large(), look_at);
-  const std::vector<Value*>& small = residency_.watched_small();
-  if (at_all || small.size() <= 2 * kSmallLooks) {
-    std::ranges::for_each(small, look_at);
-  } else {
-    const std::size_t older = small.size() - kSmallLooks;
-    std::for_each(small.begin() + static_cast<std::ptrdiff_t>(older), small.end(), look_at);
-    for (std::size_t count = 0; count < kSmallLooks; ++count) {
-      if (++next_small_look_ >= older) next_small_look_ = 0;
-      look_at(small[next_small_look_]);
+void Engine::before_export(Value& value) {
+  if (value.is_read_root() && !value.backup) {
+    Value& current = guard_.verify(value);
+    if (current.is_read_root()) guard_.protect(current);
+  }
+}
+
+void Engine::restrict(Value& value, planner::Placement placement) {
+  watch_.give_up();
+  if (value.placement != planner::Placement::kDevice) value.placement = placement;
+  recorder_.forbid_replay(value);
+  residency_.revoke_recipe(value);
+}
+
+Engine::Admission Engine::admit_watched_op(const OpExpectation& expectation) {
+  const std::int64_t bytes = expectation.likely_bytes;
+  if (keeper_.sees_allocations()) return Admission::kAsItIs;
+  const std::int64_t peak_bytes = keeper_.peak_bytes();
+  const std::int64_t unremarkable_bytes =
+      std::min(keeper_.aim_bytes(), peak_bytes + peak_bytes / kTolerancesPerPeak);
+  if (!expectation.is_known || !gauge_.stays_below(unremarkable_bytes, bytes)) {
+    const std::int64_t level_bytes = gauge_.read() + bytes;
+    if (bytes > 0 && level_bytes > keeper_.aim_bytes()) {
+      watch_.give_up();
+      return Admission::kRefused;
     }
+    if (expectation.is_known) keeper_.note_peak(level_bytes);
   }
-  for (Value* value : released) {
-    if (value->is_with_program) take_back(*value);
-  }
+  gauge_.count_op(bytes);
+  return expectation.is_known ? Admission::kAsItIs : Admission::kMeasured;
 }
 
-void Engine::take_back(Value& value) {
-  Value& current = value.is_held ? guard_.verify_for_good(value) : value;
-  residency_.set_with_program(current, false);
-  trim(current);
-  if (current.placement == planner::Placement::kHost && current.counts_as_kept &&
-      !follower_.is_following() && current.pins == 0 && residency_.copy_out(current)) {
-    residency_.drop(current);
-  }
-}
-
-/// Lets go of a root that only recipes hold, unless that would strand more than it frees.
-void Engine::trim(Value& value) {
-  if (value.has_own_copy() && !value.is_with_program && value.is_read_root() &&
-      !value.is_needed() && !value.is_held_by_plan) {
-    residency_.abandon(value, follower_.is_following() ? kAnyBytes : value.bytes);
-  }
-}
-
-void Engine::meet(Value& value) {
-  if (coasting_.is_on()) return;
+void Engine::note_use(Value& value) {
+  // Most reads are of a value that the op before has made.
+  if (value.is_with_program && value.id != planner::kNone) return;
+  if (watch_.is_on()) return;
   const bool is_new = value.id == planner::kNone;
-  recorder_.meet(value);
+  recorder_.note_use(value);
   if (!value.is_with_program) {
     residency_.await(value);
     residency_.set_with_program(value, true);
   }
-  if (is_new) follower_.welcome(value);
+  if (is_new) runner_.hold_if_planned(value);
 }
 
-void Engine::follow_plan(std::uint64_t hash) {
+void Engine::follow_plan(const OpIdentity& op) {
+  selector_.before_op(op);
+  if (!runner_.is_running()) {
+    if (guard_.is_learning() || cache_.is_familiar() || !limits_.recompute) return;
+    releases_.poll_all();
+    return guard_.start_learning();
+  }
   try {
-    navigator_.before_op(op_count(), hash);
+    runner_.run_actions();
   } catch (const OverBudget&) {
     // What the op really needs may still fit.
-    navigator_.leave_plan();
-  }
-  keeper_.set_is_planned(follower_.is_following());
-  if (is_learning_ || plan_cache().is_familiar() || !options_.limits.recompute) return;
-  is_learning_ = true;
-  look(true);
-  for (const auto& value : residency_.values()) {
-    if (value->is_with_program && (value->recipe != nullptr || !value->readers.empty())) {
-      guard_.fingerprint(*value);
-    }
+    selector_.leave_plan();
+    selector_.before_op(op);
   }
 }
 
-bool Engine::make_room(std::int64_t bytes) {
-  const BudgetKeeper::Room room = keeper_.make_room(bytes);
-  if (room.has_evicted) note_eviction();
-  return room.is_enough;
-}
-
-void Engine::note_eviction() {
-  has_evicted_ = true;
-  navigator_.note_intervention();
-}
-
-void Engine::require_room(std::int64_t bytes) {
-  if (!make_room(bytes) && !options_.may_exceed()) throw OverBudget(device_.used_bytes(), bytes);
-}
-
-void Engine::reserve(std::int64_t certain_bytes, std::int64_t likely_bytes) {
-  if (options_.sees_allocations) return;
-  if (!make_room(likely_bytes)) require_room(certain_bytes);
-  keeper_.note_allocation(likely_bytes);
-}
-
-void Engine::before_allocation(std::int64_t bytes) {
-  require_room(bytes);
-  keeper_.note_allocation(bytes);
-}
-
-bool Engine::shed(std::int64_t bytes) {
-  if (!keeper_.shed(bytes)) return false;
-  note_eviction();
-  return true;
-}
-
-void Engine::note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes) {
-  if (bytes == 0) return;
-  late_bytes_ += bytes - remembered_bytes;
-  recorder_.note_late_bytes(bytes, remembered_bytes);
-  keeper_.note_late_bytes(bytes);
+bool Engine::is_next_op_distrusted() const {
+  return runner_.is_running() ? runner_.program().expected.ops[op_count()].is_distrusted
+                              : cache_.is_next_op_distrusted();
 }
 
 void Engine::guard_reads(OpCall& call) {
@@ -234,218 +204,263 @@ void Engine::guard_reads(OpCall& call) {
   if (!call.is_replayable) return;
   for (Value*& read : call.reads) {
     if (std::ranges::count(call.writes, read) > 0) continue;
-    read = &guard_.verify(*read);
-    if (read->recipe != nullptr) continue;
-    // Whatever happened to a root before its first reader is of no concern.
-    if (read->readers.empty()) {
-      read->fingerprint.reset();
-      read->backup.reset();
-      read->buffer->forget_writes();
-    }
-    const bool is_exported = read->buffer->is_exported();
-    if (is_exported && !read->is_weight) guard_.protect(*read);
-    if (is_exported || is_learning_) guard_.fingerprint(*read);
+    read = &guard_.before_read(*read, call.partial_reads);
   }
 }
 
-Value& Engine::overwrite(Value& value) {
-  const bool is_free_to_lose = follower_.is_following() || !is_in_step();
-  std::unique_ptr<Buffer> old_contents;
-  if (value.is_held_by_plan ||
-      (value.is_read_root() &&
-       !residency_.abandon(value, is_free_to_lose ? kAnyBytes : value.bytes))) {
-    reserve(value.bytes, value.bytes);
-    old_contents = device_.clone(*value.buffer);
+/// Decides how much of the op must be measured.
+void Engine::foresee(OpCall& call, std::int64_t rewritten_bytes) {
+  call.wants_time = selector_.wants_times() && !watch_.has_begun();
+  call.wants_detail = !runner_.is_running();
+  if (!runner_.is_running()) return;
+  const Program& program = runner_.program();
+  if (call.argument_size > program.expected.ops[op_count()].argument_size ||
+      call.argument_size == std::numeric_limits<float>::infinity()) {
+    return;
   }
-  return residency_.supersede(value, std::move(old_contents));
-}
-
-void Engine::before_write(Value& value) {
-  if (value.recipe == nullptr && value.readers.empty()) return;
-  Value& current = guard_.verify(value);
-  overwrite(current);
-  recorder_.note_released(current);
-}
-
-void Engine::before_export(Value& value) {
-  if (value.is_read_root() && !value.backup) {
-    Value& current = guard_.verify(value);
-    if (current.is_read_root()) guard_.protect(current);
-  }
+  call.planned_bytes =
+      std::max<std::int64_t>(program.instructions[op_count()].running_bytes - rewritten_bytes, 0);
+  if (selector_.measures_every_op()) return;
+  const std::int64_t peak_bytes = std::min(selector_.predicted_peak_bytes(), keeper_.aim_bytes());
+  const std::int64_t near_bytes =
+      peak_bytes -
+      std::max<std::int64_t>(peak_bytes - selector_.opening_bytes(), 0) / kNearsPerRise;
+  call.is_foreseen = keeper_.sees_allocations() ||
+                     gauge_.stays_below(near_bytes, *call.planned_bytes + rewritten_bytes);
 }
 
 void Engine::begin_op(OpCall& call) {
-  look(false);
-  std::uint64_t hash = call.hash;
+  runner_.poll_releases();
+  Operands operands;
   for (const Values* values : {&call.reads, &call.writes}) {
     for (Value* value : *values) {
-      meet(*value);
-      hash = mix(hash, value->id);
+      note_use(*value);
+      operands.push_back(value->id);
     }
   }
+  const OpIdentity identity{call.key, {operands.data(), operands.size()}};
   ++tick_;
-  if (!call.is_backward) policy_.set_cursor(tick_);
-  follow_plan(hash);
+  if (!call.is_backward) evictor_.set_cursor(tick_);
+  follow_plan(identity);
 
-  is_op_distrusted_ = plan_cache().is_distrusted(op_count());
-  call.is_replayable = call.is_replayable && options_.limits.recompute && !is_op_distrusted_;
+  is_op_distrusted_ = is_next_op_distrusted();
+  call.is_replayable = call.is_replayable && limits_.recompute && !is_op_distrusted_;
   guard_reads(call);
-  require_room(call.certain_bytes);
-  const Values old_values = call.writes;
+  Values old_values;
   for (Value*& write : call.writes) {
+    old_values.push_back(write);
     const bool is_read = std::ranges::count(call.reads, write) > 0;
     if (is_read) call.overwritten = write;
     write = &overwrite(*write);
     if (is_read) call.rewritten = write;
   }
   if (call.fills) call.rewritten = call.writes.front();
-  if (call.likely_bytes > 0) make_room(call.likely_bytes);
 
   // The new values are on the device, but not yet in the graph.
   std::int64_t rewritten_bytes = 0;
   for (const Value* value : call.writes) rewritten_bytes += value->bytes;
-  recorder_.begin_op(call.name, hash, background_bytes() - rewritten_bytes);
+  foresee(call, rewritten_bytes);
+  if (call.is_foreseen && !keeper_.sees_allocations()) {
+    gauge_.count_op();
+  } else {
+    keeper_.begin_op(gauge_.read(rewritten_bytes));
+  }
+  recorder_.begin_op(call.name, identity, call.argument_size, gauge_.background_bytes());
   for (std::size_t index = 0; index < old_values.size(); ++index) {
     recorder_.note_overwrite(*old_values[index]);
     recorder_.add_output(*call.writes[index]);
   }
-  keeper_.begin_op();
 }
 
-void Engine::make_room_for(const OpCall& call) {
-  require_room(call.certain_bytes);
-  if (call.likely_bytes > 0) make_room(call.likely_bytes);
+void Engine::make_room(const OpExpectation& expectation) {
+  if (keeper_.sees_allocations()) return;
+  if (gauge_.stays_below(keeper_.eviction_level_bytes(), expectation.likely_bytes)) return;
+  keeper_.make_room(expectation.certain_bytes, expectation.likely_bytes);
 }
 
-void Engine::add_recipe(const OpCall& call, OpResult& result, std::int64_t rise_bytes) {
-  Values outputs = result.outputs;
-  if (call.rewritten != nullptr) outputs.insert(outputs.begin(), call.rewritten);
-  if (outputs.empty()) return;
-  recorder_.note_replayable(call.reads, outputs);
+void Engine::add_recipe(OpCall& call, OpResult& result, std::int64_t rise_bytes) {
+  if (call.rewritten == nullptr && result.outputs.empty()) return;
+  if (call.rewritten != nullptr) recorder_.note_replayable(call.reads.size(), *call.rewritten);
+  for (const Value* output : result.outputs) recorder_.note_replayable(call.reads.size(), *output);
   const auto can_be_had = [](const Value* v) { return v->has_own_copy() || v->recipe != nullptr; };
   if (!std::ranges::all_of(call.reads, can_be_had)) return;
 
   for (Value* input : call.reads) input->tick = tick_;
-  std::optional<std::uint64_t> sample;
-  if (result.is_checked) {
-    for (Value* output : outputs) {
-      sample =
-          mix(sample.value_or(0), device_.sample(*output->buffer, call.overwritten != nullptr));
-    }
+  Recipe& recipe = residency_.add_recipe(call.reads, call.rewritten, result.outputs);
+  recipe.kernel = std::move(result.kernel);
+  recipe.overwritten = call.overwritten;
+  recipe.seconds = result.measured.seconds;
+  recipe.running_bytes = rise_bytes + (call.fills ? call.rewritten->bytes : 0);
+  recipe.tick = tick_;
+  for (const PartialRead& part : call.partial_reads) {
+    if (!part.region) result.check = ReplayCheck::kAll;
   }
-  residency_.add_recipe({.kernel = std::move(result.kernel),
-                         .inputs = call.reads,
-                         .outputs = outputs,
-                         .overwritten = call.overwritten,
-                         .seconds = result.seconds,
-                         .running_bytes = rise_bytes + (call.fills ? call.rewritten->bytes : 0),
-                         .tick = tick_,
-                         .sample = sample});
-  has_unverified_reads_ = has_unverified_reads_ || (is_learning_ && !call.is_backward);
-  if (!is_learning_) return;
-  for (Value* output : outputs) guard_.fingerprint(*output);
+  recipe.partial_reads = std::move(call.partial_reads);
+  if (result.check != ReplayCheck::kNone) residency_.check_replays(recipe, result.check);
+  if (!guard_.is_learning()) return;
+  has_unverified_reads_ = has_unverified_reads_ || !call.is_backward;
+  for (Value* output : recipe.outputs) guard_.after_write(*output);
 }
 
-void Engine::end_op(const OpCall& call, OpResult result) {
-  result.seconds = std::max(result.seconds - keeper_.op_eviction_seconds(), 0.0);
-  const std::int64_t rise_bytes = result.rise_bytes.value_or(keeper_.op_rise_bytes());
+void Engine::end_op(OpCall& call, OpResult& result) {
   std::int64_t rewritten_bytes = 0;
   for (Value* value : call.writes) {
     value->buffer->forget_writes();
     rewritten_bytes += value->bytes;
     residency_.set_bytes(*value, value->buffer->bytes());
-    follower_.welcome(*value);
+    runner_.hold_if_planned(*value);
   }
+  std::int64_t output_bytes = 0;
   for (Value* value : result.outputs) {
     recorder_.add_output(*value);
-    follower_.welcome(*value);
+    runner_.hold_if_planned(*value);
+    output_bytes += value->bytes;
   }
+
+  OpMeasurement& measured = result.measured;
+  const planner::OpId op = op_count() - 1;
+  if (runner_.is_running() && !call.wants_time) {
+    measured.seconds = runner_.program().instructions[op].seconds;
+  } else if (keeper_.sees_allocations()) {
+    measured.seconds = std::max(measured.seconds - keeper_.op_eviction_seconds(), 0.0);
+  }
+  if (call.is_foreseen && !keeper_.sees_allocations()) {
+    const std::int64_t workspace_bytes = runner_.program().workspace_bytes(op);
+    measured.rise_bytes = output_bytes + workspace_bytes;
+    measured.peak_bytes = gauge_.used_bytes() + workspace_bytes;
+  }
+  if (measured.peak_bytes) keeper_.note_peak(*measured.peak_bytes);
+  const std::int64_t rise_bytes = measured.rise_bytes.value_or(keeper_.op_rise_bytes());
   if (call.is_replayable && result.kernel) add_recipe(call, result, rise_bytes);
-  result.detail.is_backward = call.is_backward;
-  finish_op(result.seconds, rise_bytes + rewritten_bytes, result.detail);
+  if (call.wants_detail) {
+    result.detail.is_backward = call.is_backward;
+    recorder_.note_detail(result.detail);
+  }
+  finish_op(measured.seconds, rise_bytes + rewritten_bytes);
 }
 
-void Engine::finish_op(double seconds, std::int64_t rise_bytes, const OpDetail& detail) {
-  recorder_.end_op(seconds, rise_bytes, std::exchange(is_op_distrusted_, false), detail);
-  meter_.end_op(op_count() - 1, recorder_.last_level_bytes(), navigator_.planning_seconds());
-  navigator_.note_outputs(op_count() - 1, recorder_.last_signature());
-  navigator_.choose_plan(op_count());
-  keeper_.set_is_planned(follower_.is_following());
-}
-
-void Engine::restrict(Value& value, planner::Placement placement) {
-  coasting_.give_up();
-  if (value.placement != planner::Placement::kDevice) value.placement = placement;
-  recorder_.forbid_replay(value);
-  residency_.revoke_recipe(value);
+void Engine::finish_op(double seconds, std::int64_t rise_bytes) {
+  meter_.note_level(op_count() - 1,
+                    recorder_.end_op(seconds, rise_bytes, std::exchange(is_op_distrusted_, false)));
+  selector_.after_op();
+  if (!runner_.is_running() || runner_.is_at_end()) meter_.note_time(source_.waited_seconds());
 }
 
 Save& Engine::save(Value& value) {
   ++save_count_;
-  meet(value);
+  note_use(value);
   value.tick = tick_;
-  if (!value.save) {
-    value.save = std::make_unique<Save>(Save{.value = &value});
-    value.first_saved_tick = tick_;
-    residency_.update_hold(value);
-    if (!std::exchange(value.counts_as_kept, true)) residency_.stats().kept_bytes += value.bytes;
-    coasting_.note_kept(residency_.stats().kept_bytes);
-  }
-  ++value.save->count;
-  return *value.save;
+  if (!value.is_saved()) value.first_saved_tick = tick_;
+  Save& save = residency_.add_save(value);
+  watch_.note_kept(residency_.stats().kept_bytes);
+  return save;
 }
 
 void Engine::release(Save& save) {
   --save_count_;
-  if (--save.count == 0) {
-    Value& value = *save.value;
-    value.save.reset();
+  if (Value& value = *save.value; residency_.remove_save(value)) {
     recorder_.note_unsaved(value);
-    value.counts_as_kept = false;
-    residency_.update_hold(value);
-    trim(value);
-    // No look will find it gone.
-    if (coasting_.is_on()) residency_.set_with_program(value, false);
+    releases_.trim(value);
+    // A watched step polls nothing, so this is the only time to forget the value.
+    if (watch_.is_on()) residency_.set_with_program(value, false);
   }
-  if (save_count_ == 0 && !is_in_step()) residency_.collect_garbage();
-}
-
-/// A later plan may replay from any of these, even if this step does not.
-void Engine::verify_live_reads() {
-  look(true);
-  Values live;
-  for (const auto& value : residency_.values()) {
-    if (value->is_with_program && !value->readers.empty()) live.push_back(value.get());
-  }
-  for (Value* value : live) {
-    if (value->is_held) guard_.verify(*value);
-  }
+  if (save_count_ == 0 && !is_in_step()) collect_garbage();
 }
 
 Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
-  if (coasting_.is_on()) return *save.value;
-  look(false);
-  if (std::exchange(has_unverified_reads_, false)) verify_live_reads();
-  policy_.set_cursor(saved_tick);
-  // The loss has been computed, so the step has shown what it reads.
-  if (!known_late_bytes_) keeper_.set_unknown_bytes(0);
-  const std::uint64_t hash = mix(kUnpackHash, save.value->id);
-  if (is_in_step()) follow_plan(hash);
+  if (watch_.is_on()) return *save.value;
+  runner_.poll_releases();
+  if (std::exchange(has_unverified_reads_, false)) {
+    // A later plan may replay from any of these, even if this step does not.
+    releases_.poll_all();
+    guard_.verify_all_inputs();
+  }
+  evictor_.set_cursor(saved_tick);
+  keeper_.limit_unknown_bytes(unknown_in_backward_bytes_);
+  const planner::ValueId operand = save.value->id;
+  const OpIdentity identity{kUnpackKey, {&operand, 1}};
+  if (is_in_step()) follow_plan(identity);
+  selector_.note_backward();
 
   Value& value = *save.value;
-  const Pin pin(residency_, value);
-  if (!value.is_on_device()) navigator_.note_intervention();
-  policy_.materialize(value);
-  meet(value);
+  if (!value.is_on_device()) {
+    selector_.note_miss();
+    const Pin pin(residency_, value);
+    rematerializer_.materialize(value);
+  }
+  note_use(value);
   // If it has stayed so far it was kept, whatever becomes of it once backward has read it.
   value.counts_as_kept = false;
   // Backward may write it too, and it may be asked for again.
-  if (is_learning_ && value.recipe != nullptr) guard_.fingerprint(value);
+  if (value.recipe != nullptr) guard_.after_write(value);
   if (is_in_step()) {
-    recorder_.begin_op(kUnpackName, hash, background_bytes());
-    finish_op(0, 0, {.is_backward = true});
+    if (keeper_.sees_allocations() || !runner_.is_running()) gauge_.read();
+    recorder_.begin_op(kUnpackName, identity, 0, gauge_.background_bytes());
+    if (!runner_.is_running()) recorder_.note_detail({.is_backward = true});
+    finish_op(0, 0);
   }
   return value;
+}
+
+void Engine::before_allocation(std::int64_t bytes) {
+  const ScopeExit check([&] {
+    if (keeper_.has_run_short()) watch_.give_up();
+  });
+  keeper_.before_allocation(bytes);
+}
+
+bool Engine::evict(std::int64_t bytes) {
+  watch_.give_up();
+  return keeper_.evict(bytes);
+}
+
+void Engine::note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes) {
+  if (bytes == 0) return;
+  late_bytes_ += bytes - remembered_bytes;
+  recorder_.note_late_bytes(bytes, remembered_bytes);
+  keeper_.note_late_bytes(bytes);
+}
+
+Stats Engine::prediction() const {
+  if (!is_in_step()) return last_prediction_;
+  if (watch_.is_on()) return {.predicted_peak_bytes = watch_.predicted_peak_bytes()};
+  if (!runner_.is_running()) return {};
+  const planner::Plan& plan = runner_.program().plan;
+  const Headroom headroom = device_.headroom();
+  const std::int64_t rounding_bytes =
+      headroom.aim_bytes(limits_.device_bytes, 0) - headroom.aim_bytes(limits_.device_bytes, 1);
+  // An accelerator works while the host keeps the books. The CPU cannot.
+  const double bookkeeping_seconds =
+      keeper_.sees_allocations() ? kBookkeepingSecondsPerOp * runner_.program().expected.op_count()
+                                 : 0;
+  return {.predicted_peak_bytes = selector_.predicted_peak_bytes() + rounding_bytes,
+          .predicted_extra_seconds = plan.extra_seconds + bookkeeping_seconds,
+          .least_extra_seconds = plan.least_extra_seconds};
+}
+
+Stats Engine::stats() const {
+  Stats stats = prediction();
+  const Stats& counts = residency_.stats();
+  stats.peak_bytes = keeper_.peak_bytes();
+  stats.kept_bytes = counts.kept_bytes;
+  stats.recomputed_ops = counts.recomputed_ops;
+  stats.recomputed_bytes = counts.recomputed_bytes;
+  stats.offloaded_bytes = counts.offloaded_bytes;
+  stats.plans_made = source_.plans_made();
+  return stats;
+}
+
+std::optional<RecordedStep> Engine::last_recorded_step() const {
+  const KnownStep* known = cache_.newest();
+  if (known == nullptr) return std::nullopt;
+  const StepPlan* plan = known->plans.empty() ? nullptr : known->plans.front().get();
+  RecordedStep step{*known->recording, plan != nullptr};
+  if (plan != nullptr) step.recording.graph = known->graph_opening_with(plan->opening_bytes);
+  if (plan != nullptr && plan->program) step.run.plan = plan->program->plan;
+  step.run.device = source_.profile(plan == nullptr ? 1 : plan->link_slowdown);
+  step.run.measured = meter_.last();
+  step.run.measured->level_bytes.resize(step.recording.graph.ops.size());
+  return step;
 }
 
 }  // namespace ebbtide::runtime

@@ -24,8 +24,13 @@ if(NOT EBBTIDE_SANITIZE STREQUAL "thread")
 endif()
 
 ebbtide_add_test(runtime_tests
-  SOURCES cpp/coasting_test.cpp cpp/cpu_transfer_test.cpp cpp/engine_test.cpp cpp/host_test.cpp
+  SOURCES cpp/cpu_transfer_test.cpp cpp/engine_test.cpp cpp/host_test.cpp
+          cpp/planning_ration_test.cpp cpp/step_phase_test.cpp cpp/watch_mode_test.cpp
   LIBRARIES ebbtide_runtime)
+# The sanitizers have their own operator new.
+if(NOT EBBTIDE_SANITIZE)
+  ebbtide_add_test(planned_step_tests SOURCES cpp/planned_step_test.cpp LIBRARIES ebbtide_runtime)
+endif()
 
 if(TARGET ebbtide_cuda)
   ebbtide_add_test(cuda_tests

@@ -1,25 +1,37 @@
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 add_library(ebbtide_torch SHARED
-  # On the path of every op.
-  capture/captured_op.cpp device/cpu_device.cpp device/cpu_ledger.cpp step/holdings.cpp ops/marks.cpp replay/numeric_flags.cpp
-  capture/op_capture.cpp ops/op_traits.cpp replay/random_state.cpp replay/recorded_op.cpp api/runtime_core.cpp capture/saved_tensor.cpp
-  step/session.cpp device/storage_buffer.cpp step/thread_state.cpp support/torch_internals.cpp
+  # These are on the path of every op, so they share the first unit of a unity build.
+  capture/allocation_capture.cpp capture/captured_op.cpp capture/op_capture.cpp
+  capture/saved_tensor.cpp device/cpu_device.cpp device/cpu_ledger.cpp device/storage_buffer.cpp
+  ops/marks.cpp ops/op_traits.cpp ops/op_work.cpp replay/numeric_flags.cpp replay/recorded_op.cpp
+  step/holdings.cpp step/session.cpp step/thread_state.cpp support/torch_internals.cpp
   # The rest.
-  device/accelerator_device.cpp device/allocator_watch.cpp step/budget_message.cpp device/drivers.cpp device/managed_device.cpp
-  device/op_forecast.cpp ops/op_work.cpp device/profiled_transfer.cpp api/runtime.cpp capture/save_interception.cpp step/settings.cpp
-  replay/sliced_op.cpp step/state_finder.cpp step/step_export.cpp trace/kernel_choices.cpp trace/shape_device.cpp
-  trace/tracer.cpp trace/workspace.cpp trace/autocast_rules.cpp)
+  api/runtime.cpp api/runtime_core.cpp api/scope.cpp capture/capture_kernels.cpp
+  capture/save_interception.cpp
+  device/accelerator_device.cpp device/allocator_watch.cpp device/drivers.cpp
+  device/managed_device.cpp device/op_forecast.cpp device/profiled_transfer.cpp
+  replay/random_state.cpp replay/sliced_op.cpp step/budget_message.cpp step/session_setup.cpp
+  step/settings.cpp step/state_finder.cpp step/step_export.cpp support/host_language.cpp
+  trace/autocast_rules.cpp trace/kernel_choices.cpp trace/shape_device.cpp trace/tracer.cpp
+  trace/workspace.cpp)
+# It takes long to compile, and seldom changes.
+set_source_files_properties(capture/capture_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(Ebbtide::torch ALIAS ebbtide_torch)
 ebbtide_configure(ebbtide_torch)
 ebbtide_optimize_as_one(ebbtide_torch)
+# The path of an op is bound by misses of the instruction cache, which -O3 makes worse.
+target_compile_options(ebbtide_torch PRIVATE $<$<CONFIG:Release>:-O2>)
 target_include_directories(ebbtide_torch
   PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>"
          "$<BUILD_INTERFACE:${Ebbtide_SOURCE_DIR}/planner/include>"
          "$<BUILD_INTERFACE:${Ebbtide_SOURCE_DIR}/runtime/include>"
   PRIVATE "${XXHASH_INCLUDE_DIR}")
-target_link_libraries(ebbtide_torch PUBLIC Ebbtide::libtorch PRIVATE ebbtide_runtime ebbtide_reports)
-target_link_options(ebbtide_torch PRIVATE LINKER:--no-undefined)
+target_link_libraries(ebbtide_torch PUBLIC Ebbtide::libtorch
+  PRIVATE ebbtide_runtime ebbtide_reports "${XXHASH_LIBRARY}")
+# Calls within the library then go straight to their targets.
+target_link_options(ebbtide_torch PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 set_target_properties(ebbtide_torch PROPERTIES OUTPUT_NAME ebbtide)
 
 if(TARGET ebbtide_cuda)

@@ -18,7 +18,7 @@ from ebbtide._options import (
     require_module,
 )
 from ebbtide._tensors import named_weights, tensors_in
-from ebbtide._torch_internals import is_fsdp_in_use, local_part, uncompiled
+from ebbtide._torch_internals import is_fsdp_in_use, local_part, uncompiled, weights_in
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Runtime:
     def _open(
         self, module: torch.nn.Module | None, inputs: object, *, is_explicit: bool
     ) -> _native.Scope:
-        weights = [] if module is None else [*module.parameters(), *module.buffers()]
+        weights = [] if module is None else weights_in(module)
         states = self._optimizers.before_forward()
         if is_sharded := is_fsdp_in_use():
             weights = [*map(local_part, weights), *self._optimizers.shards()]

@@ -61,6 +61,23 @@ def caller_for(module: torch.nn.Module) -> Caller:
     return _callers[module_class]
 
 
+def weights_in(model: torch.nn.Module) -> list[torch.Tensor]:
+    """Its parameters and buffers, a tied one as often as it is used.
+
+    `parameters()` and `buffers()` build a name for each, which takes a few percent of a short step.
+    """
+    found: list[torch.Tensor | None] = []
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        found += module._parameters.values()
+        found += module._buffers.values()
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return [weight for weight in found if weight is not None]
+
+
 def is_transforming() -> bool:
     """This call is inside a `torch.func` transform."""
     return torch._C._functorch.peek_interpreter_stack() is not None

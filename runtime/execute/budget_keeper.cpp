@@ -5,53 +5,77 @@
 
 namespace ebbtide::runtime {
 
-void BudgetKeeper::begin_step(std::int64_t first_tick, std::int64_t unknown_bytes) {
+void BudgetKeeper::begin_step(std::int64_t first_tick, std::int64_t opening_bytes,
+                              std::int64_t unknown_bytes) {
   first_tick_ = first_tick;
   unknown_bytes_ = unknown_bytes;
-  is_planned_ = false;
+  has_run_short_ = has_evicted_ = false;
   aim_bytes_ = device_.headroom().aim_bytes(budget_bytes_, 1);
-  peak_bytes_ = device_.used_bytes();
+  peak_bytes_ = opening_bytes;
 }
 
-bool BudgetKeeper::evict_down_to(std::int64_t wished_bytes, std::int64_t required_bytes) {
-  if (std::exchange(is_evicting_, true)) return false;
+void BudgetKeeper::end_step(std::int64_t tick) {
+  first_tick_ = tick;
+  unknown_bytes_ = 0;
+}
+
+std::int64_t BudgetKeeper::evict_down_to(std::int64_t used_bytes, std::int64_t wished_bytes,
+                                         std::int64_t required_bytes) {
+  if (std::exchange(is_evicting_, true)) return used_bytes;
   const Stopwatch evicting;
-  const std::int64_t before_bytes = device_.used_bytes();
+  const std::int64_t before_bytes = used_bytes;
   const ScopeExit done([&] {
     is_evicting_ = false;
-    op_floor_bytes_ -= before_bytes - device_.used_bytes();
+    op_floor_bytes_ -= before_bytes - used_bytes;
     op_eviction_seconds_ += evicting.seconds();
   });
-  look_();
+  has_run_short_ = true;
+  releases_.poll_all();
   device_.recount();
-  bool has_evicted = false;
-  while (device_.used_bytes() > wished_bytes && policy_.evict_one()) has_evicted = true;
-  while (device_.used_bytes() > required_bytes &&
-         (shed_elsewhere_(device_.used_bytes() - required_bytes) ||
-          policy_.evict_as_last_resort(first_tick_))) {
-    has_evicted = true;
+  used_bytes = device_.used_bytes();
+  const auto note_eviction = [&] {
+    has_evicted_ = true;
+    used_bytes = device_.used_bytes();
+  };
+  while (used_bytes > wished_bytes && evictor_.evict_one()) note_eviction();
+  while (used_bytes > required_bytes && (terms_.evict_elsewhere(used_bytes - required_bytes) ||
+                                         evictor_.evict_as_last_resort(first_tick_))) {
+    note_eviction();
   }
-  return has_evicted;
+  return used_bytes;
 }
 
-BudgetKeeper::Room BudgetKeeper::make_room(std::int64_t bytes) {
-  const std::int64_t required_bytes = budget_bytes_ - bytes;
-  const std::int64_t wished_bytes = aim_bytes_ - bytes - (is_planned_ ? 0 : unknown_bytes_);
-  if (device_.used_bytes() <= wished_bytes) return {};
-  const bool has_evicted = evict_down_to(wished_bytes, required_bytes);
-  return {device_.used_bytes() <= required_bytes, has_evicted};
-}
-
-bool BudgetKeeper::shed(std::int64_t bytes) {
+std::int64_t BudgetKeeper::try_to_fit(std::int64_t bytes) {
+  const std::int64_t wished_bytes = eviction_level_bytes() - bytes;
   const std::int64_t used_bytes = device_.used_bytes();
-  evict_down_to(used_bytes - bytes, used_bytes - 1);
-  return device_.used_bytes() < used_bytes;
+  return used_bytes <= wished_bytes
+             ? used_bytes
+             : evict_down_to(used_bytes, wished_bytes, budget_bytes_ - bytes);
 }
 
-void BudgetKeeper::note_allocation(std::int64_t bytes) {
-  const std::int64_t level_bytes = device_.used_bytes() + bytes;
+std::int64_t BudgetKeeper::fit(std::int64_t certain_bytes, std::int64_t likely_bytes) {
+  const std::int64_t used_bytes = try_to_fit(std::max(certain_bytes, likely_bytes));
+  if (used_bytes + certain_bytes > budget_bytes_ && !terms_.may_exceed()) {
+    throw OverBudget(used_bytes, certain_bytes);
+  }
+  return used_bytes;
+}
+
+void BudgetKeeper::before_allocation(std::int64_t bytes) {
+  const std::int64_t level_bytes = fit(bytes, bytes) + bytes;
   note_peak(level_bytes);
   op_rise_bytes_ = std::max(op_rise_bytes_, level_bytes - op_floor_bytes_);
+}
+
+void BudgetKeeper::reserve(std::int64_t certain_bytes, std::int64_t likely_bytes) {
+  if (!sees_allocations()) note_peak(fit(certain_bytes, likely_bytes) + likely_bytes);
+}
+
+bool BudgetKeeper::evict(std::int64_t bytes) {
+  const std::int64_t used_bytes = device_.used_bytes();
+  if (evict_down_to(used_bytes, used_bytes - bytes, used_bytes - 1) >= used_bytes) return false;
+  has_evicted_ = true;
+  return true;
 }
 
 void BudgetKeeper::note_late_bytes(std::int64_t bytes) {
@@ -59,8 +83,8 @@ void BudgetKeeper::note_late_bytes(std::int64_t bytes) {
   unknown_bytes_ = std::max<std::int64_t>(unknown_bytes_ - bytes, 0);
 }
 
-void BudgetKeeper::begin_op() {
-  op_floor_bytes_ = device_.used_bytes();
+void BudgetKeeper::begin_op(std::int64_t used_bytes) {
+  op_floor_bytes_ = used_bytes;
   op_rise_bytes_ = 0;
   op_eviction_seconds_ = 0;
 }

@@ -4,8 +4,10 @@
 #include <cstdint>
 #include <exception>
 #include <functional>
+#include <utility>
 
-#include "runtime/execute/online_policy.h"
+#include "runtime/execute/evictor.h"
+#include "runtime/execute/release_poller.h"
 
 namespace ebbtide::runtime {
 
@@ -19,56 +21,83 @@ class OverBudget : public std::exception {
   std::int64_t wanted_bytes;
 };
 
+/// What the keeper needs to know of the world outside the engine.
+struct BudgetTerms {
+  /// Every allocation is announced before it happens. If not, room is made ahead of each op.
+  bool sees_allocations = true;
+  /// Asked when the budget cannot be kept: does going over it do less harm than stopping now?
+  std::function<bool()> may_exceed = [] { return false; };
+  /// Asks whatever else shares the device to free this much. Returns whether anything went.
+  std::function<bool(std::int64_t bytes)> evict_elsewhere = [](std::int64_t) { return false; };
+};
+
 /// Evicts until an allocation fits, and measures peaks.
 class BudgetKeeper {
  public:
-  struct Room {
-    bool is_enough = true;
-    bool has_evicted = false;
-  };
-
-  /// `look` brings the list of evictable values up to date.
-  BudgetKeeper(Device& device, OnlinePolicy& policy, std::int64_t budget_bytes,
-               std::function<void()> look, std::function<bool(std::int64_t)> shed_elsewhere)
+  BudgetKeeper(Device& device, ReleasePoller& releases, Evictor& evictor, std::int64_t budget_bytes,
+               BudgetTerms terms)
       : device_(device),
-        policy_(policy),
+        releases_(releases),
+        evictor_(evictor),
         budget_bytes_(budget_bytes),
-        look_(std::move(look)),
-        shed_elsewhere_(std::move(shed_elsewhere)) {}
+        terms_(std::move(terms)) {}
 
   /// Values from before `first_tick` belong to earlier steps. `unknown_bytes` is kept free, where
   /// evictions allow, for memory that the step will only later turn out to be using.
-  void begin_step(std::int64_t first_tick, std::int64_t unknown_bytes);
-  void set_first_tick(std::int64_t tick) { first_tick_ = tick; }
-  void set_unknown_bytes(std::int64_t bytes) { unknown_bytes_ = bytes; }
+  void begin_step(std::int64_t first_tick, std::int64_t opening_bytes, std::int64_t unknown_bytes);
+  /// From here on, all values belong to earlier steps.
+  void end_step(std::int64_t tick);
+  /// The step has shown what it uses, so no more than this is kept free from here on.
+  void limit_unknown_bytes(std::int64_t bytes) { unknown_bytes_ = std::min(unknown_bytes_, bytes); }
   /// A plan has made its own allowance for unknown memory.
   void set_is_planned(bool is_planned) { is_planned_ = is_planned; }
 
-  Room make_room(std::int64_t bytes);
-  bool has_room(std::int64_t bytes) { return device_.used_bytes() + bytes <= aim_bytes_; }
-  /// Evicts at least this much whatever the budget says, if it can. Returns whether anything went.
-  bool shed(std::int64_t bytes);
+  /// Makes room for `likely_bytes` as far as it can. Throws OverBudget if not even `certain_bytes`
+  /// fit.
+  void make_room(std::int64_t certain_bytes, std::int64_t likely_bytes) {
+    fit(certain_bytes, likely_bytes);
+  }
+  /// Makes room for an allocation that is about to happen, and counts it.
+  void before_allocation(std::int64_t bytes);
+  /// The same for what the runtime itself is about to run, where allocations are not announced.
+  void reserve(std::int64_t certain_bytes, std::int64_t likely_bytes);
+  /// Evicts this much whatever the budget says, if it can. Returns whether anything went.
+  bool evict(std::int64_t bytes);
 
-  /// Of an allocation that is certain to follow.
-  void note_allocation(std::int64_t bytes);
+  [[nodiscard]] bool is_planned() const { return is_planned_; }
+  [[nodiscard]] bool sees_allocations() const { return terms_.sees_allocations; }
+  /// The budget, less the device's headroom.
+  [[nodiscard]] std::int64_t aim_bytes() const { return aim_bytes_; }
+  /// Up to this level nothing is evicted.
+  [[nodiscard]] std::int64_t eviction_level_bytes() const {
+    return aim_bytes_ - (is_planned_ ? 0 : unknown_bytes_);
+  }
+  /// Whether the step has had to look for something to evict, and whether it has found any.
+  [[nodiscard]] bool has_run_short() const { return has_run_short_; }
+  [[nodiscard]] bool has_evicted() const { return has_evicted_; }
+
   void note_peak(std::int64_t bytes) { peak_bytes_ = std::max(peak_bytes_, bytes); }
   /// Memory that was in use all along has only now been counted.
   void note_late_bytes(std::int64_t bytes);
   [[nodiscard]] std::int64_t peak_bytes() const { return peak_bytes_; }
 
-  /// Measures one op as if nothing had been evicted while it ran.
-  void begin_op();
+  /// Starts measuring one op, as if nothing were evicted while it runs.
+  void begin_op(std::int64_t used_bytes);
   [[nodiscard]] std::int64_t op_rise_bytes() const { return op_rise_bytes_; }
   [[nodiscard]] double op_eviction_seconds() const { return op_eviction_seconds_; }
 
  private:
-  bool evict_down_to(std::int64_t wished_bytes, std::int64_t required_bytes);
+  /// Both return the memory in use afterwards.
+  std::int64_t try_to_fit(std::int64_t bytes);
+  std::int64_t fit(std::int64_t certain_bytes, std::int64_t likely_bytes);
+  std::int64_t evict_down_to(std::int64_t used_bytes, std::int64_t wished_bytes,
+                             std::int64_t required_bytes);
 
   Device& device_;
-  OnlinePolicy& policy_;
+  ReleasePoller& releases_;
+  Evictor& evictor_;
   std::int64_t budget_bytes_;
-  std::function<void()> look_;
-  std::function<bool(std::int64_t)> shed_elsewhere_;
+  BudgetTerms terms_;
   std::int64_t aim_bytes_ = budget_bytes_;
   std::int64_t first_tick_ = 0;
   std::int64_t unknown_bytes_ = 0;
@@ -78,6 +107,8 @@ class BudgetKeeper {
   double op_eviction_seconds_ = 0;
   bool is_planned_ = false;
   bool is_evicting_ = false;
+  bool has_run_short_ = false;
+  bool has_evicted_ = false;
 };
 
 }  // namespace ebbtide::runtime

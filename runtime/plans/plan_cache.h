@@ -2,62 +2,42 @@
 
 #include <cstdint>
 #include <list>
-#include <optional>
 #include <vector>
 
-#include "planner/plan.h"
-#include "runtime/plans/warm_times.h"
-#include "runtime/record/recorder.h"
+#include "runtime/plans/known_step.h"
 
 namespace ebbtide::runtime {
 
-/// A step that has been seen, and the plan for it once one was wanted.
-struct KnownStep {
-  Recording recording;
-  std::optional<planner::Plan> plan;
-  /// Set once planning was tried: the memory in use at the opening of the step it was tried for.
-  std::optional<std::int64_t> planned_opening_bytes;
-  /// And the level that it aimed for.
-  std::int64_t planned_aim_bytes = 0;
-  /// As far as is known, it fits with nothing evicted; then so does any smaller step like it.
-  bool is_ample = false;
-  /// How often its plan has proved wrong, so that it was recorded anew.
-  std::int32_t failures = 0;
-  /// Steps of just this size that are still to follow the plan before it is tuned to their times.
-  /// Empty if it has been tuned, or is not worth it.
-  std::optional<std::int32_t> steps_before_timing;
-  WarmTimes warm_times;
-  /// How much slower than its rate the link has proved, with compute running beside it.
-  double link_slowdown = 1;
-};
-
-/// Remembers recent steps, and narrows down, op by op, which of them the open step resembles.
+/// Remembers recent steps, and narrows down which of them the open step resembles. Those are the
+/// candidates.
 class PlanCache {
  public:
   static constexpr std::size_t kMostSteps = 48;
   static constexpr std::int64_t kMostOps = 1'000'000;
 
-  void begin_step();
-  /// Before op `op` runs, and after.
-  void match_op(planner::OpId op, std::uint64_t hash);
-  void match_outputs(planner::OpId op, const OpSignature& signature);
-  void match_end(planner::OpId op_count);
+  void begin_step(std::int64_t gradient_bytes);
+  /// Catches up with the ops that have run. It may be called as seldom as the caller likes.
+  void match(const Signature& open_step);
+  /// These two need it to have caught up. They match the op that comes next, or that none does.
+  void match_next(const OpIdentity& op);
+  void match_end();
 
-  /// Some known step ran the same ops so far, whatever their sizes.
+  /// Whether some known step ran the same ops so far, whatever their sizes.
   [[nodiscard]] bool is_familiar() const { return !candidates_.empty(); }
-  [[nodiscard]] bool is_distrusted(planner::OpId op) const;
-  /// Whether a step with these very ops has been planned before, at any size.
-  [[nodiscard]] bool has_planned_alike() const;
+  /// Of the op that match_next() was given.
+  [[nodiscard]] bool is_next_op_distrusted() const;
+  /// Whether a step with the same ops so far has needed a plan before, at any size.
+  [[nodiscard]] bool has_planned_alike(const KnownStep& step) const;
 
-  /// The known step has the same ops so far, each at least as large, and is not so much larger
-  /// that its plan would waste time.
-  [[nodiscard]] bool suits(const KnownStep& step) const;
-  /// The smallest that suits, or null.
+  /// Of the candidates that are large enough but not much larger, the smallest; null if there is
+  /// none. Before the end, they must also have opened with the same gradients.
   [[nodiscard]] KnownStep* best_match() const;
 
-  /// Both end the matching. `replaced` may be null.
-  KnownStep& add(Recording recording, const KnownStep* replaced);
-  void mark_used(const KnownStep& step);
+  // These end the matching. Each takes the step as the one that has just run.
+
+  void add(Recording recording, bool has_evicted);
+  void replace(KnownStep& step, Recording recording);
+  void mark_used(KnownStep& step);
 
   /// The one that the last complete step was, or followed. Null if there is none.
   [[nodiscard]] const KnownStep* newest() const {
@@ -68,16 +48,23 @@ class PlanCache {
  private:
   struct Candidate {
     KnownStep* step;
-    std::int64_t output_bytes = 0;
+    bool has_same_gradients;
     bool is_large_enough = true;
+
+    [[nodiscard]] const Signature& signature() const { return step->recording->signature; }
   };
 
-  [[nodiscard]] bool suits(const Candidate& candidate) const;
+  void share_distrust(const KnownStep& source);
 
-  /// Most recently used first.
+  /// The most recently used comes first.
   std::list<KnownStep> steps_;
+  std::uint64_t last_id_ = 0;
+  /// The one that is expected, going by the order of earlier steps, comes first.
   std::vector<Candidate> candidates_;
-  std::int64_t output_bytes_ = 0;
+  std::int64_t gradient_bytes_ = 0;
+  planner::OpId matched_ops_ = 0;
+  OpSignature last_matched_;
+  bool is_at_end_ = false;
 };
 
 }  // namespace ebbtide::runtime

@@ -1,6 +1,7 @@
 #include "runtime/record/recorder.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 namespace ebbtide::runtime {
@@ -9,188 +10,234 @@ using planner::kNone;
 using planner::OpId;
 using planner::ValueId;
 
-Recorder::Recorder(Residency& residency) : residency_(residency) {
-  residency.on_release([this](const Value& value) { note_released(value); });
-}
-
 void Recorder::begin(std::int64_t opening_bytes) {
-  is_recording_ = true;
-  recording_.opening_bytes = opening_bytes;
-  recording_.graph.ops.reserve(last_op_count_);
-  recording_.signatures.reserve(last_op_count_);
-  recording_.op_details.reserve(last_op_count_);
-  recording_.graph.values.reserve(last_value_count_);
+  is_open_ = true;
+  opening_bytes_ = opening_bytes;
 }
 
-Recording Recorder::finish(std::int64_t weight_bytes) {
-  planner::Graph& graph = recording_.graph;
-  // A value that was met after the last op needs an op to start at.
-  const auto starts_late = [&](const planner::Value& v) {
-    return v.spans.back().first >= op_count();
-  };
-  if (std::ranges::any_of(graph.values, starts_late)) {
-    graph.ops.push_back({.name = "end"});
-    recording_.op_details.emplace_back();
+void Recorder::end() {
+  close_released_spans();
+  for (const LoggedValue& value : values_) residency_.set_id(*value.live, kNone);
+  is_open_ = false;
+  signature_.ops.clear();
+  signature_.operands.clear();
+  ops_.clear();
+  values_.clear();
+  spans_.clear();
+  details_.clear();
+  late_bytes_.clear();
+}
+
+Recording Recorder::build(const Recording* alike) {
+  close_released_spans();
+  Recording recording{.signature = signature_, .opening_bytes = opening_bytes_};
+  build_ops(recording, alike);
+  build_values(recording);
+  return recording;
+}
+
+void Recorder::build_ops(Recording& recording, const Recording* alike) const {
+  std::vector<planner::Op>& ops = recording.graph.ops;
+  ops.reserve(ops_.size() + 1);
+  for (OpId id = 0; id < op_count(); ++id) {
+    const LoggedOp& op = ops_[id];
+    const auto inputs = signature_.identity(id).operands.first(op.read_count);
+    ops.push_back({.name = std::string(op.name),
+                   .seconds = op.seconds,
+                   .inputs = {inputs.begin(), inputs.end()},
+                   .workspace_bytes = op.workspace_bytes,
+                   .background_bytes = op.background_bytes});
   }
+  // A value that was used after the last op needs an op to start at.
+  if (!spans_.empty() && spans_.back().span.first >= op_count()) ops.push_back({.name = "end"});
+
+  std::int64_t uncounted_bytes = 0;
+  auto late = late_bytes_.rbegin();
+  for (OpId id = recording.graph.op_count() - 1; id >= 0; --id) {
+    for (; late != late_bytes_.rend() && late->first > id; ++late) uncounted_bytes += late->second;
+    ops[id].background_bytes += uncounted_bytes;
+  }
+
+  if (alike != nullptr) recording.op_details = alike->op_details;
+  recording.op_details.resize(ops.size());
+  for (const auto& [id, detail] : details_) recording.op_details[id] = detail;
+}
+
+void Recorder::build_values(Recording& recording) const {
+  planner::Graph& graph = recording.graph;
   const OpId last_op = graph.op_count() - 1;
   OpId last_unpack = last_op;
   while (last_unpack > 0 && graph.ops[last_unpack].name != kUnpackName) --last_unpack;
+  std::int64_t weight_bytes = 0;
   std::int64_t still_saved_bytes = 0;
-  for (const Value* value : values_) {
-    if (value->is_saved() && value->recipe != nullptr) still_saved_bytes += value->bytes;
+  for (const auto& value : residency_.values()) {
+    if (value->is_weight) weight_bytes += value->bytes;
+    if (value->id != kNone && value->is_saved() && value->recipe != nullptr) {
+      still_saved_bytes += value->bytes;
+    }
   }
-  recording_.value_details.reserve(values_.size());
-  for (Value* live : values_) {
-    recording_.value_details.push_back(
-        {live->shape, live->is_with_program && live->buffer->is_shared()});
-    planner::Value& value = graph.values[live->id];
-    residency_.set_id(*live, kNone);
-    if (value.spans.back().last == kStillOpen) value.spans.back().last = last_op;
-    value.placement = live->placement;
-    if (!live->is_saved()) continue;
-    // An unused branch outlives the step. Dropping it would force the optimizer to keep a copy of
-    // the weights that it came from.
+
+  graph.values.reserve(values_.size());
+  recording.value_details.reserve(values_.size());
+  for (const LoggedValue& logged : values_) {
+    const Value& live = *logged.live;
+    if (logged.producer != kNone) graph.ops[logged.producer].outputs.push_back(live.id);
+    recording.value_details.push_back(
+        {live.shape, live.is_with_program && live.buffer->is_shared()});
+    planner::Value& value =
+        graph.values.emplace_back(planner::Value{.bytes = logged.bytes,
+                                                 .producer = logged.producer,
+                                                 .saved_until = logged.saved_until,
+                                                 .overwritten_by = logged.overwritten_by,
+                                                 .recomputable = logged.is_recomputable,
+                                                 .placement = live.placement});
+    if (!live.is_saved()) continue;
+    // It belongs to an unused branch, which outlives the step. Dropping it would force the
+    // optimizer to keep a copy of the weights that it came from.
     if (still_saved_bytes <= weight_bytes) value.recomputable = false;
     // After backward the runtime keeps recipes valid by itself, whatever is overwritten.
     value.saved_until = value.recomputable ? last_unpack : last_op;
   }
-  std::int64_t uncounted_bytes = 0;
-  for (OpId op = last_op; op >= 0; --op) {
-    for (; !late_bytes_.empty() && late_bytes_.back().first > op; late_bytes_.pop_back()) {
-      uncounted_bytes += late_bytes_.back().second;
-    }
-    graph.ops[op].background_bytes += uncounted_bytes;
+  for (const auto& [id, span] : spans_) {
+    graph.values[id].spans.push_back({span.first, span.last == kStillOpen ? last_op : span.last});
   }
-  is_recording_ = false;
-  last_op_count_ = graph.ops.size();
-  last_value_count_ = graph.values.size();
-  values_.clear();
-  late_bytes_.clear();
-  return std::exchange(recording_, {});
 }
 
-Value* Recorder::value(ValueId id) const {
-  return id < std::ssize(values_) ? values_[id] : nullptr;
+std::vector<double> Recorder::op_seconds() const {
+  const auto seconds = ops_ | std::views::transform(&LoggedOp::seconds);
+  return {seconds.begin(), seconds.end()};
 }
 
 Recipe* Recorder::recipe(OpId op) const {
-  for (const ValueId id : outputs(op)) {
-    if (values_[id]->recipe != nullptr) return values_[id]->recipe;
+  for (ValueId id = ops_[op].first_output; id < signature_.ops[op].value_count; ++id) {
+    if (values_[id].live->recipe != nullptr) return values_[id].live->recipe;
   }
   return nullptr;
 }
 
-planner::Value* Recorder::find(const Value& value) {
-  return value.id == kNone ? nullptr : &recording_.graph.values[value.id];
+void Recorder::open_span(ValueId id, OpId first) {
+  values_[id].span = static_cast<std::int32_t>(spans_.size());
+  spans_.push_back({id, {first, kStillOpen}});
+}
+
+/// Must run before the op count rises, and before a span is opened.
+void Recorder::close_released_spans() {
+  residency_.take_released_ids([&](ValueId id) {
+    planner::Span& span = spans_[values_[id].span].span;
+    if (span.last == kStillOpen) span.last = std::max(span.first, op_count() - 1);
+  });
 }
 
 void Recorder::add_value(Value& value, OpId producer, OpId first) {
-  residency_.set_id(value, recording_.graph.value_count());
-  values_.push_back(&value);
-  recording_.graph.values.push_back(
-      {.bytes = value.bytes, .producer = producer, .spans = {{first, kStillOpen}}});
+  residency_.set_id(value, static_cast<ValueId>(values_.size()));
+  values_.push_back({.live = &value, .bytes = value.bytes, .producer = producer});
+  open_span(value.id, first);
 }
 
-void Recorder::meet(Value& value) {
-  if (!is_recording_) return;
-  if (planner::Value* known = find(value); known == nullptr) {
-    add_value(value, kNone, op_count());
-  } else if (known->spans.back().last != kStillOpen) {
-    known->spans.push_back({op_count(), kStillOpen});
-  }
+void Recorder::note_use(Value& value) {
+  if (!is_open_) return;
+  if (value.id == kNone) return add_value(value, kNone, op_count());
+  close_released_spans();
+  if (spans_[values_[value.id].span].span.last != kStillOpen) open_span(value.id, op_count());
 }
 
 void Recorder::note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes) {
-  if (!is_recording_) return;
+  if (!is_open_) return;
   late_bytes_.emplace_back(op_count(), bytes);
-  recording_.opening_bytes += remembered_bytes;
+  opening_bytes_ += remembered_bytes;
 }
 
-void Recorder::add_input_size(std::uint64_t hash, std::int64_t bytes,
+void Recorder::add_input_size(std::uint64_t key, std::int64_t bytes,
                               std::int64_t background_bytes) {
-  begin_op("input", hash, background_bytes);
-  end_op(0, 0, false, {});
-  recording_.signatures.back().output_bytes = bytes;
+  begin_op("input", {key}, 0, background_bytes);
+  end_op(0, 0, false);
+  note_detail({});
+  signature_.ops.back().output_bytes = bytes;
+  signature_.ops.back().total_output_bytes += bytes;
 }
 
-void Recorder::begin_op(std::string_view name, std::uint64_t hash, std::int64_t background_bytes) {
-  recording_.graph.ops.push_back({.name = std::string(name), .background_bytes = background_bytes});
-  recording_.signatures.push_back({.hash = hash});
+void Recorder::begin_op(std::string_view name, const OpIdentity& identity, float argument_size,
+                        std::int64_t background_bytes) {
+  close_released_spans();
+  ops_.push_back({.name = name,
+                  .background_bytes = background_bytes,
+                  .first_output = static_cast<ValueId>(values_.size())});
+  signature_.ops.push_back(
+      {.key = identity.key,
+       .total_output_bytes = signature_.ops.empty() ? 0 : signature_.ops.back().total_output_bytes,
+       .argument_size = argument_size,
+       .first_operand = static_cast<std::int32_t>(signature_.operands.size()),
+       .operand_count = static_cast<std::int32_t>(identity.operands.size())});
+  for (const ValueId id : identity.operands) signature_.operands.push_back(id);
 }
 
 void Recorder::note_overwrite(const Value& value) {
-  if (planner::Value* known = find(value)) {
-    known->overwritten_by = known->spans.back().last = op_count() - 1;
+  if (LoggedValue* known = find(value)) {
+    known->overwritten_by = spans_[known->span].span.last = op_count() - 1;
     known->saved_until = kNone;
   }
 }
 
 void Recorder::add_output(Value& value) {
   add_value(value, op_count() - 1, op_count() - 1);
-  recording_.graph.ops.back().outputs.push_back(value.id);
 }
 
-void Recorder::note_replayable(const Values& inputs, const Values& outputs) {
-  for (const Value* input : inputs) recording_.graph.ops.back().inputs.push_back(input->id);
-  for (const Value* output : outputs) find(*output)->recomputable = true;
+void Recorder::note_replayable(std::size_t read_count, const Value& output) {
+  ops_.back().read_count = static_cast<std::int32_t>(read_count);
+  values_[output.id].is_recomputable = true;
 }
 
-void Recorder::end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted,
-                      const OpDetail& detail) {
-  recording_.op_details.push_back(detail);
-  planner::Op& op = recording_.graph.ops.back();
-  OpSignature& signature = recording_.signatures.back();
-  op.seconds = seconds;
-  for (const ValueId id : op.outputs) {
+void Recorder::note_detail(const OpDetail& detail) {
+  details_.emplace_back(op_count() - 1, detail);
+}
+
+std::int64_t Recorder::end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted) {
+  LoggedOp& op = ops_.back();
+  OpSignature& signature = signature_.ops.back();
+  for (LoggedValue& output : std::span(values_).subspan(op.first_output)) {
+    if (output.producer == kNone) continue;
     // An output may have grown since it was added.
-    recording_.graph.values[id].bytes = values_[id]->bytes;
-    signature.output_bytes += values_[id]->bytes;
+    output.bytes = output.live->bytes;
+    signature.output_bytes += output.bytes;
   }
+  op.seconds = seconds;
   op.workspace_bytes = std::max<std::int64_t>(rise_bytes - signature.output_bytes, 0);
-  signature.value_count = recording_.graph.value_count();
+  signature.total_output_bytes += signature.output_bytes;
+  signature.value_count = static_cast<ValueId>(values_.size());
   signature.is_distrusted = is_distrusted;
-}
-
-std::int64_t Recorder::last_level_bytes() const {
-  const planner::Op& op = recording_.graph.ops.back();
   return op.background_bytes + residency_.graph_bytes() + op.workspace_bytes;
 }
 
-void Recorder::note_released(const Value& value) {
-  planner::Value* known = find(value);
-  if (known == nullptr || known->spans.back().last != kStillOpen) return;
-  known->spans.back().last = std::max(known->spans.back().first, op_count() - 1);
-}
-
 void Recorder::note_unsaved(const Value& value) {
-  if (planner::Value* known = find(value)) known->saved_until = op_count() - 1;
+  if (LoggedValue* known = find(value)) known->saved_until = op_count() - 1;
 }
 
 void Recorder::forbid_replay(const Value& value) {
-  if (planner::Value* known = find(value)) known->recomputable = false;
+  if (LoggedValue* known = find(value)) known->is_recomputable = false;
 }
 
 void Recorder::distrust_op(OpId op) {
-  recording_.signatures[op].is_distrusted = true;
-  for (const ValueId id : outputs(op)) recording_.graph.values[id].recomputable = false;
+  signature_.ops[op].is_distrusted = true;
+  for (ValueId id = ops_[op].first_output; id < signature_.ops[op].value_count; ++id) {
+    values_[id].is_recomputable = false;
+  }
 }
 
 void Recorder::distrust(const Value& value) {
-  if (const planner::Value* known = find(value); known != nullptr && known->producer != kNone) {
-    distrust_op(known->producer);
-  }
+  const auto distrust_producer = [&](const Value* output) {
+    const LoggedValue* known = output == nullptr ? nullptr : find(*output);
+    if (known != nullptr && known->producer != kNone) distrust_op(known->producer);
+  };
+  distrust_producer(&value);
   for (const Recipe* reader : value.readers) {
-    for (const Value* output : reader->outputs) {
-      const planner::Value* known = output == nullptr ? nullptr : find(*output);
-      if (known != nullptr && known->producer != kNone) distrust_op(known->producer);
-    }
+    std::ranges::for_each(reader->outputs, distrust_producer);
   }
 }
 
 void Recorder::rename(Value& from, Value& to) {
   residency_.set_id(to, from.id);
   residency_.set_id(from, kNone);
-  if (to.id != kNone) values_[to.id] = &to;
+  if (to.id != kNone) values_[to.id].live = &to;
 }
 
 }  // namespace ebbtide::runtime

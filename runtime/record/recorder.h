@@ -1,77 +1,60 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
-#include "planner/graph.h"
+#include "runtime/record/recording.h"
 #include "runtime/values/residency.h"
 
 namespace ebbtide::runtime {
 
-/// The pseudo-op at which backward asks for a saved value.
-inline constexpr std::string_view kUnpackName = "unpack";
-
-/// What two steps are compared by, op by op.
-struct OpSignature {
-  /// Of the op and the values that it touches, sizes apart.
-  std::uint64_t hash = 0;
-  std::int64_t output_bytes = 0;
-  /// In the graph, once the op has run.
-  planner::ValueId value_count = 0;
-  /// A write that no op announced was seen to touch what this op reads or makes.
-  bool is_distrusted = false;
-};
-
-struct Recording {
-  planner::Graph graph;
-  std::vector<OpSignature> signatures;
-  /// One for each op, and for each value.
-  std::vector<OpDetail> op_details;
-  std::vector<ValueDetail> value_details;
-  /// Memory in use when the step opened.
-  std::int64_t opening_bytes = 0;
-};
-
-/// Writes down a step as a graph. Outside a step, and for values that it has not met, it does
-/// nothing.
+/// Numbers the ops and values of the open step, and logs them in flat arrays that keep their memory
+/// from step to step. A graph is built from the log only for a step that is to be remembered.
+/// Outside a step, and for values that have no id, it does nothing.
 class Recorder {
  public:
-  explicit Recorder(Residency& residency);
+  explicit Recorder(Residency& residency) : residency_(residency) {}
 
   void begin(std::int64_t opening_bytes);
-  /// `weight_bytes` is what it would cost to keep the weights as they are past the step.
-  Recording finish(std::int64_t weight_bytes);
-  [[nodiscard]] bool is_recording() const { return is_recording_; }
+  /// The step so far. Ops that were logged without details take those of `alike`, which may be
+  /// null.
+  [[nodiscard]] Recording build(const Recording* alike);
+  /// Takes the ids away from the step's values.
+  void end();
+  [[nodiscard]] bool is_open() const { return is_open_; }
 
-  [[nodiscard]] planner::OpId op_count() const { return recording_.graph.op_count(); }
-  [[nodiscard]] const OpSignature& last_signature() const { return recording_.signatures.back(); }
+  [[nodiscard]] planner::OpId op_count() const { return signature_.op_count(); }
+  [[nodiscard]] const Signature& signature() const { return signature_; }
+  [[nodiscard]] std::vector<double> op_seconds() const;
   /// Null for an id that this step has not reached.
-  [[nodiscard]] Value* value(planner::ValueId id) const;
-  /// Null if the op has no recipe (any more).
-  [[nodiscard]] Recipe* recipe(planner::OpId op) const;
-  [[nodiscard]] const planner::ValueIds& outputs(planner::OpId op) const {
-    return recording_.graph.ops[op].outputs;
+  [[nodiscard]] Value* value(planner::ValueId id) const {
+    return id < std::ssize(values_) ? values_[id].live : nullptr;
   }
+  /// Null if the op has no recipe, or has lost it.
+  [[nodiscard]] Recipe* recipe(planner::OpId op) const;
 
-  /// The program has the value for the next op.
-  void meet(Value& value);
+  /// The program has the value for the next op. It gets an id if it has none.
+  void note_use(Value& value);
   /// See Engine::note_late_bytes.
   void note_late_bytes(std::int64_t bytes, std::int64_t remembered_bytes);
 
   /// A pseudo-op by which the size of one of the step's inputs joins its signature.
-  void add_input_size(std::uint64_t hash, std::int64_t bytes, std::int64_t background_bytes);
-  void begin_op(std::string_view name, std::uint64_t hash, std::int64_t background_bytes);
+  void add_input_size(std::uint64_t key, std::int64_t bytes, std::int64_t background_bytes);
+  /// The name must stay valid until the step ends.
+  void begin_op(std::string_view name, const OpIdentity& identity, float argument_size,
+                std::int64_t background_bytes);
   void note_overwrite(const Value& value);
   void add_output(Value& value);
-  /// The op's `outputs` could be made again from its `inputs`.
-  void note_replayable(const Values& inputs, const Values& outputs);
+  /// The op's first `read_count` operands are all that a replay needs, and it makes this output.
+  void note_replayable(std::size_t read_count, const Value& output);
+  void note_detail(const OpDetail& detail);
   /// `rise_bytes` is the most that the op added to memory, overwritten values counted as freed.
-  void end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted, const OpDetail& detail);
-  /// The most memory in use during the last op, had nothing been evicted meanwhile.
-  [[nodiscard]] std::int64_t last_level_bytes() const;
+  /// Returns the most memory in use during the op, had nothing been evicted meanwhile.
+  std::int64_t end_op(double seconds, std::int64_t rise_bytes, bool is_distrusted);
 
-  void note_released(const Value& value);
   void note_unsaved(const Value& value);
   void forbid_replay(const Value& value);
   /// Neither the op that made the value nor those that have read it may be replayed.
@@ -82,17 +65,50 @@ class Recorder {
  private:
   static constexpr planner::OpId kStillOpen = -2;
 
+  struct LoggedOp {
+    std::string_view name;
+    double seconds = 0;
+    std::int64_t background_bytes = 0;
+    std::int64_t workspace_bytes = 0;
+    /// The outputs of a replayable op have this id and the next ones.
+    planner::ValueId first_output = 0;
+    /// 0 unless it is replayable.
+    std::int32_t read_count = 0;
+  };
+  struct LoggedValue {
+    Value* live = nullptr;
+    std::int64_t bytes = 0;
+    planner::OpId producer = planner::kNone;
+    planner::OpId saved_until = planner::kNone;
+    planner::OpId overwritten_by = planner::kNone;
+    /// Its newest entry in spans_.
+    std::int32_t span = 0;
+    bool is_recomputable = false;
+  };
+  struct LoggedSpan {
+    planner::ValueId value;
+    planner::Span span;
+  };
+
   void add_value(Value& value, planner::OpId producer, planner::OpId first);
+  void open_span(planner::ValueId id, planner::OpId first);
+  void close_released_spans();
   void distrust_op(planner::OpId op);
-  [[nodiscard]] planner::Value* find(const Value& value);
+  [[nodiscard]] LoggedValue* find(const Value& value) {
+    return value.id == planner::kNone ? nullptr : &values_[value.id];
+  }
+  void build_ops(Recording& recording, const Recording* alike) const;
+  void build_values(Recording& recording) const;
 
   Residency& residency_;
-  bool is_recording_ = false;
-  Recording recording_;
-  std::vector<Value*> values_;
-  std::size_t last_op_count_ = 0;
-  std::size_t last_value_count_ = 0;
-  /// Before which op, and how much.
+  bool is_open_ = false;
+  std::int64_t opening_bytes_ = 0;
+  Signature signature_;
+  std::vector<LoggedOp> ops_;
+  std::vector<LoggedValue> values_;
+  std::vector<LoggedSpan> spans_;
+  std::vector<std::pair<planner::OpId, OpDetail>> details_;
+  /// Before which op they were counted, and how many.
   std::vector<std::pair<planner::OpId, std::int64_t>> late_bytes_;
 };
 

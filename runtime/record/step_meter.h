@@ -11,38 +11,46 @@
 
 namespace ebbtide::runtime {
 
-/// Measures steps op by op, for reports.
+/// Measures the memory of each op and the time of each step, for reports.
 class StepMeter {
  public:
-  /// `planning_seconds` is a running total.
-  void begin_step(double planning_seconds) {
+  void begin_step() {
     open_.level_bytes.clear();
-    planning_seconds_ = planning_seconds;
+    open_.step_seconds = 0;
     running_ = {};
   }
 
-  void end_op(planner::OpId op, std::int64_t level_bytes, double planning_seconds) {
-    open_.level_bytes.resize(op + 1, std::max<std::int64_t>(level_bytes, 0));
-    open_.step_seconds = running_.seconds() - (planning_seconds - planning_seconds_);
+  void note_level(planner::OpId op, std::int64_t bytes) {
+    while (std::ssize(open_.level_bytes) <= op) open_.level_bytes.push_back(bytes);
   }
+  /// Call it after each op that may be the last: a step's end is noticed only some time later.
+  /// `waited_seconds` is how long the step has waited for plans, which is left out.
+  void note_time(double waited_seconds) {
+    open_.step_seconds = running_.seconds() - waited_seconds;
+  }
+  [[nodiscard]] double open_seconds() const { return open_.step_seconds; }
 
-  /// For a step that is complete, and was recorded.
+  /// Makes the open step the last one. It must be complete, and all its ops must have been noted.
   void end_step(const Stats& stats) {
     open_.peak_bytes = stats.peak_bytes;
     open_.recomputed_ops = stats.recomputed_ops;
     open_.offloaded_bytes = stats.offloaded_bytes;
-    for (std::int64_t& bytes : open_.level_bytes) bytes = std::min(bytes, stats.peak_bytes);
     std::swap(open_, last_);
   }
 
   /// Leaves stall_seconds to the caller.
-  [[nodiscard]] const planner::Measurements& last() const { return last_; }
+  [[nodiscard]] planner::Measurements last() const {
+    planner::Measurements measured = last_;
+    for (std::int64_t& bytes : measured.level_bytes) {
+      bytes = std::max<std::int64_t>(std::min(bytes, measured.peak_bytes), 0);
+    }
+    return measured;
+  }
 
  private:
   planner::Measurements open_;
   planner::Measurements last_;
   Stopwatch running_;
-  double planning_seconds_ = 0;
 };
 
 }  // namespace ebbtide::runtime

@@ -1,4 +1,4 @@
-// What a recording holds for reports alone. It is small and flat, since every step writes it.
+// What a recording holds for reports alone. It is small and flat, because there is one for each op.
 #pragma once
 
 #include <array>

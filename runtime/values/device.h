@@ -2,22 +2,24 @@
 #pragma once
 
 #include <algorithm>
+#include <boost/container/small_vector.hpp>
 #include <cstdint>
 #include <limits>
-#include <memory>
 #include <span>
 #include <vector>
 
+#include "runtime/support/pool.h"
+
 namespace ebbtide::runtime {
 
-/// A reference to one storage on the device: weak, or strong while it is held.
+/// A reference to one storage on the device. It keeps the storage alive only while it is held.
 class Buffer {
  public:
   virtual ~Buffer() = default;
 
   /// No other storage has this identity for as long as this Buffer exists.
   [[nodiscard]] virtual const void* identity() const = 0;
-  /// False if the storage is gone already.
+  /// Starts keeping the storage alive. Returns false if it is gone already.
   virtual bool hold() = 0;
   virtual void let_go() = 0;
   /// Whether anything but this Buffer keeps the storage alive.
@@ -27,11 +29,33 @@ class Buffer {
 
   virtual void* data() = 0;
   [[nodiscard]] virtual std::int64_t bytes() const = 0;
-  /// Code outside the framework has a pointer to it, and may write at any time.
+  /// Whether code outside the framework has a pointer to it, and so may write at any time.
   [[nodiscard]] virtual bool is_exported() const = 0;
-  /// The framework knows of a write or a resize since forget_writes().
+  /// Whether the framework knows of a write or a resize since forget_writes().
   [[nodiscard]] virtual bool was_written() const = 0;
   virtual void forget_writes() = 0;
+};
+
+using BufferPtr = Pooled<Buffer>;
+using Buffers = boost::container::small_vector<BufferPtr, 2>;
+
+/// The bytes of a storage that a strided view covers: one run, repeated along each dimension.
+struct Region {
+  struct Dimension {
+    std::int64_t count = 0;
+    std::int64_t stride_bytes = 0;
+  };
+
+  std::int64_t offset_bytes = 0;
+  std::int64_t run_bytes = 0;
+  std::vector<Dimension> dimensions;
+
+  /// Just past the last byte.
+  [[nodiscard]] std::int64_t end_bytes() const {
+    std::int64_t end = offset_bytes + run_bytes;
+    for (const auto& [count, stride_bytes] : dimensions) end += (count - 1) * stride_bytes;
+    return end;
+  }
 };
 
 /// An op with its arguments and settings, ready to run again.
@@ -39,10 +63,10 @@ class Kernel {
  public:
   virtual ~Kernel() = default;
   /// Returns one held buffer for each output, or null for the one that is written into an input.
-  virtual std::vector<std::unique_ptr<Buffer>> replay(std::span<Buffer* const> inputs) = 0;
+  virtual Buffers replay(std::span<Buffer* const> inputs) = 0;
 };
 
-/// Reasons to stay below the budget.
+/// The device's reasons to stay some way below the budget.
 struct Headroom {
   /// Above this level the device has proved to run short, whatever the budget.
   std::int64_t ceiling_bytes = std::numeric_limits<std::int64_t>::max();
@@ -61,20 +85,23 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  /// What the budget is compared with.
+  /// The memory in use, which the budget limits. On an accelerator this asks the allocator.
   virtual std::int64_t used_bytes() = 0;
-  /// Called before anything is evicted, in case used_bytes() lags behind.
+  /// Brings used_bytes() up to date, if it can lag behind. Called before anything is evicted.
   virtual void recount() {}
-  /// It changes only between steps.
+  /// The answer changes only between steps.
   [[nodiscard]] virtual Headroom headroom() const { return {}; }
   /// Both return held buffers.
-  virtual std::unique_ptr<Buffer> allocate(std::int64_t bytes) = 0;
-  virtual std::unique_ptr<Buffer> clone(Buffer& source) = 0;
+  virtual BufferPtr allocate(std::int64_t bytes) = 0;
+  virtual BufferPtr clone(Buffer& source) = 0;
   /// A hash of the contents.
   virtual std::uint64_t fingerprint(Buffer& buffer) = 0;
-  /// A hash of enough of the contents to tell one draw of random numbers from another. The draw may
-  /// have filled only a part.
-  virtual std::uint64_t sample(Buffer& buffer, bool /*is_partial*/) { return fingerprint(buffer); }
+  /// A hash that covers the region, and perhaps more of the storage.
+  virtual std::uint64_t fingerprint_region(Buffer& buffer, const Region& /*region*/) {
+    return fingerprint(buffer);
+  }
+  /// A hash of enough of the contents to tell one draw of random numbers from another.
+  virtual std::uint64_t sample(Buffer& buffer) { return fingerprint(buffer); }
 };
 
 }  // namespace ebbtide::runtime

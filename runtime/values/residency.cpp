@@ -7,6 +7,22 @@
 #include "runtime/support/hash.h"
 
 namespace ebbtide::runtime {
+namespace {
+
+[[noreturn]] void throw_other_bits(const Recipe& recipe) {
+  if (!recipe.partial_reads.empty()) {
+    throw std::runtime_error(
+        "ebbtide: an op that picks rows of a tensor gave other numbers when it was recomputed, "
+        "because that tensor was changed through a raw pointer or by another thread. Make the "
+        "change after backward, or mark the module that reads it as \"never_recompute\".");
+  }
+  throw std::runtime_error(
+      "ebbtide: a random op gave other numbers when it was recomputed, most likely because "
+      "another thread draws from the same generator. Give that thread its own generator, or "
+      "pass recompute=False.");
+}
+
+}  // namespace
 
 Residency::Residency(Device& device, std::unique_ptr<TransferBackend> transfer,
                      std::int64_t host_budget_bytes, std::int64_t large_bytes, Warn warn)
@@ -21,8 +37,8 @@ Residency::~Residency() {
   for (const auto& value : values_) value->copy.reset();
 }
 
-Value& Residency::adopt(std::unique_ptr<Buffer> buffer, bool is_weight) {
-  Value& value = *values_.emplace_back(std::make_unique<Value>());
+Value& Residency::adopt(BufferPtr buffer, bool is_weight) {
+  Value& value = *values_.emplace_back(value_pool_.make());
   value.bytes = buffer->bytes();
   value.is_weight = is_weight;
   value.is_with_program = true;
@@ -30,30 +46,48 @@ Value& Residency::adopt(std::unique_ptr<Buffer> buffer, bool is_weight) {
   return value;
 }
 
-Value* Residency::find(const void* identity) const {
-  const auto found = by_identity_.find(identity);
-  return found == by_identity_.end() ? nullptr : found->second;
-}
-
-Recipe& Residency::add_recipe(Recipe recipe) {
-  Recipe& added = *recipes_.emplace_back(std::make_unique<Recipe>(std::move(recipe)));
+Recipe& Residency::add_recipe(const Values& inputs, Value* rewritten, const Values& outputs) {
+  Recipe& added = *recipes_.emplace_back(recipe_pool_.make());
+  if (rewritten != nullptr) added.outputs.push_back(rewritten);
+  for (Value* output : outputs) added.outputs.push_back(output);
   for (Value* output : added.outputs) output->recipe = &added;
-  for (Value* input : added.inputs) {
+  for (Value* input : inputs) {
+    added.inputs.push_back(input);
     input->readers.push_back(&added);
-    if (input->recipe == nullptr || input->fingerprint) update_hold(*input);
+    if (!input->is_held && (input->recipe == nullptr || input->fingerprint)) update_hold(*input);
   }
   return added;
 }
 
-Value& Residency::supersede(Value& value, std::unique_ptr<Buffer> old_contents) {
+Save& Residency::add_save(Value& value) {
+  if (!value.save) {
+    value.save = save_pool_.make();
+    value.save->value = &value;
+    update_hold(value);
+    if (!std::exchange(value.counts_as_kept, true)) stats_.kept_bytes += value.bytes;
+  }
+  ++value.save->count;
+  return *value.save;
+}
+
+bool Residency::remove_save(Value& value) {
+  if (--value.save->count > 0) return false;
+  value.save.reset();
+  value.counts_as_kept = false;
+  update_hold(value);
+  return true;
+}
+
+Value& Residency::supersede(Value& value, BufferPtr old_contents) {
   await(value);
-  Value& next = *values_.emplace_back(std::make_unique<Value>());
+  Value& next = *values_.emplace_back(value_pool_.make());
   next.bytes = value.bytes;
   next.shape = value.shape;
   next.tick = value.tick;
   next.first_saved_tick = value.first_saved_tick;
   next.placement = value.placement;
   next.is_foreign = value.is_foreign;
+  next.has_gradient = value.has_gradient;
   next.is_weight = std::exchange(value.is_weight, false);
   next.counts_as_kept = std::exchange(value.counts_as_kept, false);
   next.is_with_program = std::exchange(value.is_with_program, false);
@@ -69,20 +103,21 @@ Value& Residency::supersede(Value& value, std::unique_ptr<Buffer> old_contents) 
   return next;
 }
 
-void Residency::place(Value& value, std::unique_ptr<Buffer> buffer, bool is_held) {
-  by_identity_[buffer->identity()] = &value;
+void Residency::place(Value& value, BufferPtr buffer, bool is_held) {
+  value.identity = buffer->identity();
+  by_identity_.insert(value);
   value.buffer = std::move(buffer);
   value.is_held = is_held;
   if (value.id != planner::kNone) graph_bytes_ += value.bytes;
   update_lists(value);
 }
 
-std::unique_ptr<Buffer> Residency::take_buffer(Value& value) {
-  by_identity_.erase(value.buffer->identity());
+BufferPtr Residency::take_buffer(Value& value) {
+  by_identity_.erase(value);
   if (value.id != planner::kNone) graph_bytes_ -= value.bytes;
-  value.is_held = false;
+  value.is_held = value.is_cached = false;
   value.backup.reset();
-  std::unique_ptr<Buffer> buffer = std::move(value.buffer);
+  BufferPtr buffer = std::move(value.buffer);
   update_lists(value);
   return buffer;
 }
@@ -94,8 +129,13 @@ void Residency::update_lists(Value& value) {
 }
 
 void Residency::set_with_program(Value& value, bool is_with_program) {
-  if (std::exchange(value.is_with_program, is_with_program) && !is_with_program) on_release_(value);
+  if (std::exchange(value.is_with_program, is_with_program) && !is_with_program)
+    note_release(value);
   update_hold(value);
+}
+
+void Residency::note_release(const Value& value) {
+  if (value.id != planner::kNone) released_ids_.push_back(value.id);
 }
 
 void Residency::set_id(Value& value, planner::ValueId id) {
@@ -107,17 +147,17 @@ void Residency::set_id(Value& value, planner::ValueId id) {
 void Residency::set_bytes(Value& value, std::int64_t bytes) {
   if (bytes == value.bytes) return;
   const bool is_held = value.is_held;
-  std::unique_ptr<Buffer> buffer = take_buffer(value);
+  BufferPtr buffer = take_buffer(value);
   value.bytes = bytes;
   place(value, std::move(buffer), is_held);
 }
 
 void Residency::update_hold(Value& value) {
-  // A later plan may keep it for its readers, so it gets a last look when the program lets go.
-  const bool awaits_last_look =
+  // A later plan may keep it for its readers, so it is verified once more when the program lets go.
+  const bool awaits_verification =
       value.is_with_program && value.fingerprint && !value.readers.empty();
-  const bool is_wanted =
-      value.is_needed() || value.is_held_by_plan || value.is_read_root() || awaits_last_look;
+  const bool is_wanted = value.is_needed() || value.is_held_by_plan || value.is_cached ||
+                         value.is_read_root() || awaits_verification;
   if (!is_wanted && value.is_on_host()) {
     value.copy.reset();
     value.is_arriving = false;
@@ -126,7 +166,7 @@ void Residency::update_hold(Value& value) {
   if (!value.is_on_device()) return;
   if (is_wanted && !value.is_held) {
     value.is_held = value.buffer->hold();
-    if (!value.is_held && std::exchange(value.is_with_program, false)) on_release_(value);
+    if (!value.is_held && std::exchange(value.is_with_program, false)) note_release(value);
   } else if (!is_wanted && value.is_held) {
     value.is_held = false;
     value.buffer->let_go();
@@ -158,7 +198,7 @@ bool Residency::copy_out(Value& value) {
 }
 
 void Residency::fetch(Value& value) {
-  std::unique_ptr<Buffer> buffer = device_.allocate(value.bytes);
+  BufferPtr buffer = device_.allocate(value.bytes);
   value.copy = transfer_->copy_in(buffer->data(), value.host);
   value.is_arriving = true;
   place(value, std::move(buffer), true);
@@ -202,25 +242,31 @@ bool Residency::drop(Value& value) {
   return true;
 }
 
-void Residency::replay(Recipe& recipe, std::unique_ptr<Buffer> scratch) {
+std::uint64_t Residency::extend_checksum(std::uint64_t checksum, ReplayCheck check,
+                                         Buffer& output) {
+  return mix(checksum,
+             check == ReplayCheck::kAll ? device_.fingerprint(output) : device_.sample(output));
+}
+
+void Residency::check_replays(Recipe& recipe, ReplayCheck check) {
+  recipe.check = check;
+  for (Value* output : recipe.outputs) {
+    recipe.checksum = extend_checksum(recipe.checksum, check, *output->buffer);
+  }
+}
+
+void Residency::replay(Recipe& recipe, BufferPtr scratch) {
   boost::container::small_vector<Buffer*, 4> inputs;
   for (Value* input : recipe.inputs) {
     inputs.push_back(input == recipe.overwritten ? scratch.get() : input->buffer.get());
   }
-  std::vector<std::unique_ptr<Buffer>> made = recipe.kernel->replay({inputs.data(), inputs.size()});
+  Buffers made = recipe.kernel->replay({inputs.data(), inputs.size()});
   if (scratch) made.front() = std::move(scratch);
   ++stats_.recomputed_ops;
-  if (recipe.sample) {
-    std::uint64_t sample = 0;
-    for (const auto& buffer : made) {
-      sample = mix(sample, device_.sample(*buffer, recipe.overwritten != nullptr));
-    }
-    if (sample != *recipe.sample) {
-      throw std::runtime_error(
-          "ebbtide: a random op gave other numbers when it was recomputed, most likely because "
-          "another thread draws from the same generator. Give that thread its own generator, or "
-          "pass recompute=False.");
-    }
+  if (recipe.check != ReplayCheck::kNone) {
+    std::uint64_t checksum = 0;
+    for (const auto& buffer : made) checksum = extend_checksum(checksum, recipe.check, *buffer);
+    if (checksum != recipe.checksum) throw_other_bits(recipe);
   }
   for (std::size_t index = 0; index < recipe.outputs.size(); ++index) {
     Value* output = recipe.outputs[index];
@@ -237,7 +283,7 @@ std::vector<Value*> Residency::dependents(Value& root) {
   std::vector<Value*> found{&root};
   for (std::size_t next = 0; next < found.size(); ++next) {
     Value& value = *found[next];
-    // The program may have let go since the last look.
+    // The program may have let go since the last poll.
     if (value.is_on_device() && !value.is_held && !value.buffer->is_shared()) {
       set_with_program(value, false);
     }
@@ -271,12 +317,14 @@ void Residency::forfeit(Value& root) {
 void Residency::revoke_recipe(Value& value) {
   Recipe* recipe = std::exchange(value.recipe, nullptr);
   if (recipe == nullptr) return;
+  value.is_cached = false;
   update_hold(value);
   std::ranges::replace(recipe->outputs, &value, nullptr);
   if (std::ranges::any_of(recipe->outputs, [](const Value* output) { return output != nullptr; })) {
     return;
   }
   recipe->kernel.reset();
+  recipe->partial_reads.clear();
   for (Value* input : std::exchange(recipe->inputs, {})) {
     // Readers mostly go newest first, and a weight in a loop has thousands.
     auto& readers = input->readers;
@@ -285,11 +333,22 @@ void Residency::revoke_recipe(Value& value) {
   }
 }
 
+void Residency::clear() {
+  for (const auto& value : values_) {
+    value->copy.reset();
+    release_host(*value);
+    if (value->is_on_device()) take_buffer(*value);
+  }
+  values_.clear();
+  recipes_.clear();
+  has_copy_failed_ = false;
+}
+
 void Residency::collect_garbage() {
   const std::uint64_t visit = new_visit();
   std::vector<Value*> pending;
   for (const auto& value : values_) {
-    value->is_held_by_plan = false;
+    value->is_held_by_plan = value->is_cached = value->counts_as_kept = false;
     if (value->is_saved()) pending.push_back(value.get());
   }
   while (!pending.empty()) {

@@ -3,88 +3,110 @@
 #include <ebbtide/stats.h>
 
 #include <cstdint>
-#include <functional>
 #include <memory>
-#include <unordered_map>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "runtime/transfer/host_pool.h"
-#include "runtime/values/value.h"
+#include "runtime/values/value_sets.h"
 
 namespace ebbtide::runtime {
 
 /// Owns all values and recipes, knows where each value is, and moves it. It decides nothing and
-/// makes no room; it only refuses what would lose a value that is needed.
+/// makes no room; it only refuses what would lose a value that is needed. Values and recipes keep
+/// their addresses until clear() or collect_garbage().
 class Residency {
  public:
-  /// Without a back end, nothing is offloaded. `large_bytes` divides the two watch lists.
+  /// Without a back end, nothing is offloaded. Values from `large_bytes` up count as large.
   Residency(Device& device, std::unique_ptr<TransferBackend> transfer,
             std::int64_t host_budget_bytes, std::int64_t large_bytes, Warn warn);
   ~Residency();
 
-  /// A new value in a storage that the program holds.
-  Value& adopt(std::unique_ptr<Buffer> buffer, bool is_weight);
-  [[nodiscard]] Value* find(const void* identity) const;
-  Recipe& add_recipe(Recipe recipe);
+  /// Makes a value for a storage that the program holds, and that has none yet.
+  Value& adopt(BufferPtr buffer, bool is_weight);
+  /// Returns null if no value is in that storage.
+  [[nodiscard]] Value* find(const void* identity) { return by_identity_.find(identity); }
+  /// Links a new recipe to its values. The caller fills in the rest. `rewritten` may be null.
+  Recipe& add_recipe(const Values& inputs, Value* rewritten, const Values& outputs);
+  /// From now on each replay is compared with the outputs as they are now, on the device.
+  void check_replays(Recipe& recipe, ReplayCheck check);
   /// The storage is about to get, or has got, new contents. Returns the value for those. The old
   /// value lives on in `old_contents`, or else off the device.
-  Value& supersede(Value& value, std::unique_ptr<Buffer> old_contents);
+  Value& supersede(Value& value, BufferPtr old_contents);
+  /// Counts one more, or one fewer, of autograd's references. The second returns whether that was
+  /// the last.
+  Save& add_save(Value& value);
+  bool remove_save(Value& value);
 
-  /// Call after changing what a value is wanted for: holds it or lets it go to suit.
+  /// Holds the value or lets it go, to suit what it is wanted for. Call it after changing that.
   void update_hold(Value& value);
   void set_with_program(Value& value, bool is_with_program);
-  /// Called whenever a value stops being with the program, other than by being superseded.
-  void on_release(std::function<void(const Value&)> callback) { on_release_ = std::move(callback); }
+  /// For a value that the program has lost in some other way, such as a write that is no op.
+  void note_release(const Value& value);
+  /// Visits each value of the graph that the program has let go of since the last call.
+  template <typename Visit>
+  void take_released_ids(const Visit& visit) {
+    for (const planner::ValueId id : released_ids_) visit(id);
+    released_ids_.clear();
+  }
   void set_id(Value& value, planner::ValueId id);
   /// Takes note that the program has resized the storage.
   void set_bytes(Value& value, std::int64_t bytes);
 
-  /// Starts the copy; false if the value may not go or the host has no room.
+  /// Starts the copy to the host. Returns false if the value may not go or the host has no room.
   bool copy_out(Value& value);
+  /// Allocates on the device, and starts the copy from the host.
   void fetch(Value& value);
   /// Waits for the value's copy, if any, and ends its stay on the host if it is on the device.
   void await(Value& value);
-  /// Takes a value that only the runtime holds off the device; false if it would be lost.
+  /// Takes a value that only the runtime holds off the device. Returns false, having done nothing,
+  /// if it would be lost.
   bool drop(Value& value);
   /// All inputs must be on the device. `scratch` is what the op may write into, if it writes.
-  void replay(Recipe& recipe, std::unique_ptr<Buffer> scratch);
-  /// The held buffer of a value that only the runtime holds, which leaves the device.
-  std::unique_ptr<Buffer> take_buffer(Value& value);
+  void replay(Recipe& recipe, BufferPtr scratch);
+  /// Returns the held buffer of a value that only the runtime holds. The value leaves the device.
+  BufferPtr take_buffer(Value& value);
 
   /// Gives up every recipe that rests on this root, so that it need not be kept. Refuses if a
-  /// needed value would be lost, or if more than `most_stranded_bytes` of saved values would have
-  /// to stay in memory for it.
+  /// needed value would be lost, or if more than `most_stranded_bytes` of saved values could then
+  /// no longer be recomputed.
   bool abandon(Value& root, std::int64_t most_stranded_bytes);
-  /// Gives up the root whatever rests on it. Asking for one of those later is an error.
+  /// The same, whatever is lost. Asking for a lost value later is an error.
   void forfeit(Value& root);
   /// The value will not be recomputed. It must have a copy of its own or be of no use.
   void revoke_recipe(Value& value);
 
-  /// Frees everything that no saved tensor rests on.
+  /// Frees everything that no saved value rests on.
   void collect_garbage();
+  /// The same in one pass, for when no value is saved.
+  void clear();
 
-  [[nodiscard]] const std::vector<std::unique_ptr<Value>>& values() const { return values_; }
-  /// With the program, weights aside.
-  [[nodiscard]] const std::vector<Value*>& watched_large() const { return large_.values(); }
-  [[nodiscard]] const std::vector<Value*>& watched_small() const { return small_.values(); }
-  /// Held by the runtime alone.
+  [[nodiscard]] const std::vector<Pooled<Value>>& values() const { return values_; }
+  /// The values that are with the program, weights aside.
+  [[nodiscard]] const std::vector<Value*>& large_with_program() const { return large_.values(); }
+  [[nodiscard]] const std::vector<Value*>& small_with_program() const { return small_.values(); }
+  /// The values that the runtime alone holds.
   [[nodiscard]] const std::vector<Value*>& evictable() const { return evictable_.values(); }
-  /// Of the values on the device that have an id.
+  /// The total size of the values on the device that have an id.
   [[nodiscard]] std::int64_t graph_bytes() const { return graph_bytes_; }
   [[nodiscard]] bool can_offload(const Value& value) const;
+  /// Both are null without offload.
   [[nodiscard]] HostPool* host_pool() { return host_pool_ ? &*host_pool_ : nullptr; }
-  [[nodiscard]] TransferBackend* transfer() { return transfer_.get(); }
-  /// A mark that no value or recipe carries yet.
+  [[nodiscard]] TransferBackend* transfer() const { return transfer_.get(); }
+  /// Returns a number that no value or recipe carries in `visit` yet, for one walk over them.
   std::uint64_t new_visit() { return ++visit_; }
-  /// Counts of replays, copies and kept bytes; the owner resets them.
-  Stats& stats() { return stats_; }
+  /// The counts of replays, copies and kept bytes since reset_stats().
+  [[nodiscard]] const Stats& stats() const { return stats_; }
+  void reset_stats() { stats_ = {}; }
 
  private:
-  void place(Value& value, std::unique_ptr<Buffer> buffer, bool is_held);
+  void place(Value& value, BufferPtr buffer, bool is_held);
   void update_lists(Value& value);
   void finish_copy(Value& value);
   void give_up_copy_out(Value& value, const std::exception& error);
   void release_host(Value& value);
+  std::uint64_t extend_checksum(std::uint64_t checksum, ReplayCheck check, Buffer& output);
   /// The values that lose their recipes if the root goes.
   std::vector<Value*> dependents(Value& root);
 
@@ -93,17 +115,41 @@ class Residency {
   std::unique_ptr<TransferBackend> transfer_;
   std::optional<HostPool> host_pool_;
   bool has_copy_failed_ = false;
-  std::vector<std::unique_ptr<Value>> values_;
-  std::vector<std::unique_ptr<Recipe>> recipes_;
-  std::unordered_map<const void*, Value*> by_identity_;
+  Pool<Save> save_pool_;
+  Pool<Value> value_pool_;
+  Pool<Recipe> recipe_pool_;
+  std::vector<Pooled<Value>> values_;
+  std::vector<Pooled<Recipe>> recipes_;
+  ValueIndex by_identity_;
   std::int64_t large_bytes_;
-  ValueList<&Value::watch_index> large_;
-  ValueList<&Value::watch_index> small_;
+  ValueList<&Value::polled_index> large_;
+  ValueList<&Value::polled_index> small_;
   ValueList<&Value::evictable_index> evictable_;
-  std::function<void(const Value&)> on_release_ = [](const Value&) {};
+  std::vector<planner::ValueId> released_ids_;
   std::int64_t graph_bytes_ = 0;
   std::uint64_t visit_ = 0;
   Stats stats_;
+};
+
+/// Keeps a value on the device for a scope.
+class Pin {
+ public:
+  Pin(Residency& residency, Value& value) : residency_(&residency), value_(&value) {
+    ++value.pins;
+    if (!value.is_held) residency.update_hold(value);
+  }
+  Pin(Pin&& other) noexcept
+      : residency_(other.residency_), value_(std::exchange(other.value_, nullptr)) {}
+  Pin& operator=(Pin&&) = delete;
+  ~Pin() {
+    if (value_ == nullptr) return;
+    --value_->pins;
+    if (!value_->is_needed()) residency_->update_hold(*value_);
+  }
+
+ private:
+  Residency* residency_;
+  Value* value_;
 };
 
 }  // namespace ebbtide::runtime

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <boost/container/small_vector.hpp>
+#include <boost/intrusive/unordered_set_hook.hpp>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -16,28 +18,48 @@ namespace ebbtide::runtime {
 struct Value;
 using Values = boost::container::small_vector<Value*, 4>;
 
+/// An op's read of a small part of a large value. Hashing all of the value for each such read would
+/// take far longer than the op.
+struct PartialRead {
+  Value* value = nullptr;
+  /// Empty if indices pick the part. The op's outputs are then compared after each replay.
+  std::optional<Region> region;
+  /// Of the region, as the op read it.
+  std::uint64_t fingerprint = 0;
+  /// It is known to agree with the fingerprint of the whole value.
+  bool is_confirmed = false;
+};
+
+/// How much of a replay's outputs is compared with those of the first run.
+enum class ReplayCheck : std::uint8_t { kNone, kSample, kAll };
+
 /// How to make some values again. While any output points to it, each input can be had: it is
 /// held, or on the host, or has a recipe itself. An input without a recipe is called a root.
 struct Recipe {
-  std::unique_ptr<Kernel> kernel;
+  Pooled<Kernel> kernel;
   Values inputs;
   Values outputs;
   /// The input that the op writes into, which becomes outputs[0].
   Value* overwritten = nullptr;
   double seconds = 0;
-  /// Outputs and workspace.
+  /// What the op takes while it runs: its outputs and its workspace.
   std::int64_t running_bytes = 0;
-  /// Rises from op to op, across steps.
+  /// When the op first ran. Ticks rise from op to op, across steps.
   std::int64_t tick = 0;
-  /// If set, a replay must give outputs with this sample.
-  std::optional<std::uint64_t> sample;
+  std::vector<PartialRead> partial_reads;
+  ReplayCheck check = ReplayCheck::kNone;
+  /// Of the first run's outputs, as far as `check` asks.
+  std::uint64_t checksum = 0;
+  /// The last walk that reached it; see Residency::new_visit.
   std::uint64_t visit = 0;
+
+  [[nodiscard]] bool has_missing_output() const;
 };
 
 /// What autograd's saved tensors point to. It follows a storage from version to version, as they
 /// would without Ebbtide.
 struct Save {
-  /// For the front end's use.
+  /// Whatever the front end wants to keep with the save.
   struct Attachment {
     virtual ~Attachment() = default;
   };
@@ -47,81 +69,77 @@ struct Save {
   std::unique_ptr<Attachment> attachment;
 };
 
-/// One storage at one version.
+/// One storage at one version. The members that every op touches come first.
 struct Value {
   std::int64_t bytes = 0;
-  /// Null while it is off the device.
-  std::unique_ptr<Buffer> buffer;
-  HostBlock host;
-  /// Under way in either direction.
-  std::unique_ptr<Copy> copy;
+  /// Null while the value is off the device.
+  BufferPtr buffer;
+  /// The buffer's identity, by which Residency finds the value while it is on the device.
+  const void* identity = nullptr;
+  boost::intrusive::unordered_set_member_hook<
+      boost::intrusive::link_mode<boost::intrusive::normal_link>>
+      index_hook;
   Recipe* recipe = nullptr;
+  /// Its place in the graph of the open step. Set it through Residency::set_id.
+  planner::ValueId id = planner::kNone;
+  planner::Placement placement = planner::Placement::kAny;
+  /// The program had a reference at the last poll. It may have let go since.
+  bool is_with_program = false;
+  /// The runtime keeps the storage alive.
+  bool is_held = false;
+  /// The plan counts on having it, whether or not anything else does.
+  bool is_held_by_plan = false;
+  /// The online policy has remade it for one replay, and keeps it for others while there is room.
+  bool is_cached = false;
+  /// Its copy from the host is under way.
+  bool is_arriving = false;
+  /// A parameter or buffer. It is alive all step, so it is never polled.
+  bool is_weight = false;
+  /// It is a weight that had a gradient already when the step first used it.
+  bool has_gradient = false;
+  /// The step did not make it, or wrote it with gradients off. It may be a weight that FSDP has
+  /// gathered.
+  bool is_foreign = false;
+  /// It was saved in this step, and has not been evicted so far.
+  bool counts_as_kept = false;
+  /// Some recipe has a PartialRead of it.
+  bool is_read_in_part = false;
+  /// Its places in Residency's lists.
+  std::int32_t polled_index = -1;
+  std::int32_t evictable_index = -1;
+  /// How many running replays read it, and how many replays queued behind them will.
+  std::int32_t pins = 0;
+  std::int32_t wants = 0;
+  Pooled<Save> save;
   boost::container::small_vector<Recipe*, 2> readers;
-  std::unique_ptr<Save> save;
+  HostBlock host;
+  /// A copy that is under way, in either direction.
+  std::unique_ptr<Copy> copy;
 
-  /// Of its contents, where a write that no op announces is to be noticed.
+  /// A hash of its contents, taken where a write that no op announces must be noticed.
   std::optional<std::uint64_t> fingerprint;
-  /// Its contents, where such a write is to be survived.
-  std::unique_ptr<Buffer> backup;
+  /// A copy of its contents, made where such a write must be survived.
+  BufferPtr backup;
 
   /// When it was last saved or read by a recipe, which tells when backward will want it.
   std::int64_t tick = 0;
   std::int64_t first_saved_tick = 0;
+  /// The last walk that reached it; see Residency::new_visit.
   std::uint64_t visit = 0;
-  /// In the graph of the open step. Set it through Residency::set_id.
-  planner::ValueId id = planner::kNone;
-  /// Places in Residency's lists.
-  std::int32_t watch_index = -1;
-  std::int32_t evictable_index = -1;
-  /// Running replays that read it, and replays queued behind them that will.
-  std::int32_t pins = 0;
-  std::int32_t wants = 0;
-
   Shape shape;
-  planner::Placement placement = planner::Placement::kAny;
-  /// As of the last look; it can only have turned false since.
-  bool is_with_program = false;
-  bool is_held = false;
-  bool is_held_by_plan = false;
-  bool is_arriving = false;
-  /// A parameter: alive all step, so never watched.
-  bool is_weight = false;
-  /// Not made by the step, or written with gradients off. It may be a weight that FSDP has
-  /// gathered.
-  bool is_foreign = false;
-  /// Saved in this step, and not evicted so far.
-  bool counts_as_kept = false;
 
   [[nodiscard]] bool is_saved() const { return save != nullptr; }
   [[nodiscard]] bool is_on_device() const { return buffer != nullptr; }
   [[nodiscard]] bool is_on_host() const { return !host.empty(); }
   [[nodiscard]] bool has_own_copy() const { return is_on_device() || is_on_host(); }
   [[nodiscard]] bool is_read_root() const { return recipe == nullptr && !readers.empty(); }
-  /// Someone is counting on getting it back.
+  /// Whether backward or a replay is counting on getting it back.
   [[nodiscard]] bool is_needed() const { return is_saved() || wants > 0 || pins > 0; }
 };
 
-/// An unordered set with constant-time changes; each value knows its own place in it.
-template <std::int32_t Value::*kIndex>
-class ValueList {
- public:
-  void set(Value& value, bool is_member) {
-    std::int32_t& index = value.*kIndex;
-    if (is_member == (index >= 0)) return;
-    if (is_member) {
-      index = static_cast<std::int32_t>(values_.size());
-      values_.push_back(&value);
-      return;
-    }
-    values_[index] = values_.back();
-    values_[index]->*kIndex = index;
-    values_.pop_back();
-    index = -1;
-  }
-  [[nodiscard]] const std::vector<Value*>& values() const { return values_; }
-
- private:
-  std::vector<Value*> values_;
-};
+inline bool Recipe::has_missing_output() const {
+  return std::ranges::any_of(
+      outputs, [](const Value* output) { return output != nullptr && !output->has_own_copy(); });
+}
 
 }  // namespace ebbtide::runtime

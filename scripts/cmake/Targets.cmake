@@ -16,7 +16,7 @@ endfunction()
 # Compiles many files at a time. Torch's headers are then read a few times, not once a file, and
 # small functions on the path of every op are inlined.
 function(ebbtide_optimize_as_one target)
-  target_compile_options(${target} PRIVATE -fno-semantic-interposition)
+  target_compile_options(${target} PRIVATE -fno-semantic-interposition -fno-plt)
   if(NOT DEFINED CMAKE_UNITY_BUILD)
     set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 16)
   endif()

@@ -21,7 +21,7 @@ std::uint64_t train_step(ToyFramework& toy, unsigned seed, std::size_t scale = 1
   Engine& engine = toy.engine;
   std::vector<std::pair<Save*, std::int64_t>> saves;
   bool is_complete = false;
-  engine.begin_step(0);
+  engine.begin_step({});
   const ScopeExit end([&] {
     for (const auto& save : saves) engine.release(*save.first);
     engine.end_step(is_complete, [](std::span<double>, bool) { return true; });
@@ -128,11 +128,30 @@ TEST(Engine, AnImpossibleBudgetThrowsAndASmallerStepThenWorks) {
   EXPECT_LE(toy.peak_bytes, plain.peak_bytes / 2);
 }
 
+TEST(Engine, StepsThatDoNotWaitForTheirPlanAreExactAndGetItLater) {
+  const PlainRun plain(1);
+  ToyFramework toy({plain.peak_bytes * 2 / 3, kPlenty}, 0);
+  while (toy.engine.stats().predicted_peak_bytes == 0) {
+    ASSERT_EQ(train_step(toy, 1), plain.result);
+    EXPECT_GT(toy.engine.stats().recomputed_ops + toy.engine.stats().offloaded_bytes, 0);
+  }
+  EXPECT_EQ(toy.engine.stats().plans_made, 1);
+  EXPECT_LE(toy.peak_bytes, plain.peak_bytes * 2 / 3);
+}
+
+TEST(Engine, MayBeDestroyedWhileItPlans) {
+  const PlainRun plain(1);
+  for (int steps = 2; steps < 8; ++steps) {
+    ToyFramework toy({plain.peak_bytes * 2 / 3, kPlenty}, 0);
+    for (int step = 0; step < steps; ++step) EXPECT_EQ(train_step(toy, 1), plain.result);
+  }
+}
+
 TEST(Engine, RemembersABoundedNumberOfSteps) {
   ToyFramework toy({kPlenty});
   for (unsigned seed = 0; seed < 2 * PlanCache::kMostSteps; ++seed) train_step(toy, seed);
-  EXPECT_EQ(toy.engine.plan_cache().size(), PlanCache::kMostSteps);
-  EXPECT_THAT(toy.engine.residency().values(), testing::IsEmpty());
+  EXPECT_EQ(toy.engine.known_step_count(), PlanCache::kMostSteps);
+  EXPECT_THAT(toy.engine.list_values(), testing::IsEmpty());
 }
 
 }  // namespace

@@ -59,9 +59,11 @@ class ToyFramework final : public Device {
     bool is_replayable = true;
   };
 
-  explicit ToyFramework(planner::Limits limits)
+  /// By default it waits for each plan, so that tests do not depend on the machine's speed.
+  explicit ToyFramework(planner::Limits limits, double most_wait_seconds = 600)
       : engine(*this, std::make_unique<FaultyTransfer>(faults),
                {.limits = limits,
+                .planning = {.most_wait_seconds = most_wait_seconds},
                 .warn = [this](const std::string& text) { warnings.push_back(text); }}) {}
 
   ToyTensor make(std::size_t words) {
@@ -82,7 +84,7 @@ class ToyFramework final : public Device {
 
   ToyTensor run(const Op& op, const std::vector<ToyTensor>& inputs, bool is_backward = false) {
     OpCall call{.name = "toy",
-                .hash = op.salt,
+                .key = op.salt,
                 .is_replayable = op.is_replayable,
                 .is_backward = is_backward};
     for (const ToyTensor& input : inputs) call.reads.push_back(&value_of(input));
@@ -92,29 +94,29 @@ class ToyFramework final : public Device {
     try {
       output = compute(op, inputs);
     } catch (...) {
-      engine.end_op(call, {});
+      OpResult nothing;
+      engine.end_op(call, nothing);
       throw;
     }
     OpResult result{.kernel = std::make_unique<ToyKernel>(*this, op),
-                    .seconds = 1e-5 * static_cast<double>(1 + op.salt % 9)};
+                    .measured = {1e-5 * static_cast<double>(1 + op.salt % 9)}};
     if (!op.is_in_place) result.outputs.push_back(&value_of(output));
-    engine.end_op(call, std::move(result));
+    engine.end_op(call, result);
     return output;
   }
 
   Value& value_of(const ToyTensor& tensor) {
-    Value* known = engine.residency().find(tensor.get());
-    return known != nullptr
-               ? *known
-               : engine.residency().adopt(std::make_unique<ToyBuffer>(tensor, false), false);
+    Value* known = engine.find(tensor.get());
+    return known != nullptr ? *known
+                            : engine.adopt(std::make_unique<ToyBuffer>(tensor, false), false);
   }
 
   std::int64_t used_bytes() override { return used_bytes_; }
-  std::unique_ptr<Buffer> allocate(std::int64_t bytes) override {
+  BufferPtr allocate(std::int64_t bytes) override {
     return std::make_unique<ToyBuffer>(make(bytes / 8), true);
   }
-  std::unique_ptr<Buffer> clone(Buffer& source) override {
-    std::unique_ptr<Buffer> copy = allocate(source.bytes());
+  BufferPtr clone(Buffer& source) override {
+    BufferPtr copy = allocate(source.bytes());
     *tensor_of(*copy) = *tensor_of(source);
     return copy;
   }
@@ -125,11 +127,11 @@ class ToyFramework final : public Device {
    public:
     ToyKernel(ToyFramework& framework, const Op& op) : framework_(framework), op_(op) {}
 
-    std::vector<std::unique_ptr<Buffer>> replay(std::span<Buffer* const> inputs) override {
+    Buffers replay(std::span<Buffer* const> inputs) override {
       std::vector<ToyTensor> tensors;
       for (const Buffer* input : inputs) tensors.push_back(tensor_of(*input));
       const ToyTensor output = framework_.compute(op_, tensors);
-      std::vector<std::unique_ptr<Buffer>> made;
+      Buffers made;
       made.push_back(op_.is_in_place ? nullptr : std::make_unique<ToyBuffer>(output, true));
       return made;
     }

@@ -119,18 +119,17 @@ def test_a_step_that_starts_holding_its_activations_gets_a_new_plan(mode):
 
 def test_the_plan_cache_forgets_old_steps(mode):
     def step(index):
+        model.zero_grad()
         output = model(batch())
         for _ in range(index):
             output = output + 1
-        model.zero_grad()
         output.sum().backward()
         return ebbtide.stats(model).predicted_peak_bytes > 0
 
     model = ebbtide.wrap(tower(depth=2), **tight(mode, 9))
-    assert [step(0), step(0)] == [False, True]
-    for index in range(1, 60):
-        step(index)
-    assert step(59)
+    for index in range(60):
+        assert [step(index), step(index)] == [False, True]
+    assert step(20)
     assert not step(0)
 
 

@@ -65,6 +65,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     const auto lock = lock_machine();
+    ++Machine::get().counts["allocator queries"];
     const BlockCache::Figures& figures = block_cache(device).figures;
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[0] = to_torch(figures.allocated);
@@ -90,6 +91,7 @@ class DeviceAllocator final : public c10::DeviceAllocator {
 
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const auto lock = lock_machine();
+    ++Machine::get().counts["calls"];
     return {Machine::get().free_bytes(device),
             static_cast<std::size_t>(Machine::get().behaviour.capacity_bytes)};
   }

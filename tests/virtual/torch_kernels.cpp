@@ -1,5 +1,6 @@
 // Every op runs its CPU kernel, on CPU tensors that look at the device's memory.
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
@@ -194,7 +195,13 @@ class Launch {
         given != machine.behaviour.seconds_by_op.end()
             ? given->second
             : kLaunchSeconds + bytes / kBytesPerSecond * (is_heavy ? kHeavySlowdown : 1);
+    ++machine.counts["ops"];
     ++machine.counts["op " + name_];
+    // Only some processors act on this flag, so tests count it instead of comparing bits.
+    if (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) ==
+        at::Float32Precision::BF16) {
+      ++machine.counts["bfloat16 op " + name_];
+    }
     machine.submit(stream, std::move(work_));
     if (waits) machine.synchronize(stream);
   }

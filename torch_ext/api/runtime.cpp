@@ -6,7 +6,7 @@
 
 #include "planner/files/graph_file.h"
 #include "planner/files/text_file.h"
-#include "torch_ext/api/runtime_core.h"
+#include "torch_ext/api/scope.h"
 
 namespace ebbtide {
 namespace {

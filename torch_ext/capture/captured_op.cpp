@@ -4,31 +4,30 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <bit>
+#include <limits>
 #include <utility>
 
-#include "runtime/support/hash.h"
 #include "runtime/support/scope_exit.h"
-#include "torch_ext/capture/saved_tensor.h"
+#include "torch_ext/capture/stand_in.h"
 #include "torch_ext/ops/marks.h"
 #include "torch_ext/ops/op_work.h"
 #include "torch_ext/replay/sliced_op.h"
 #include "torch_ext/support/torch_internals.h"
-#include "torch_ext/trace/tracer.h"
 
 namespace ebbtide::torch_ext {
 namespace {
 
-using Source = RecordedOp::Slot::Source;
+using Source = RecordedOp::Source;
+
+// The bits of an op's key that each of its tensors moves the rest by.
+constexpr int kKeyBitsPerTensor = 9;
 
 /// The op whose kernel this thread is in, if that may run code that is not torch's own.
 thread_local const CapturedOp* foreign_op = nullptr;
 
-std::int64_t storage_bytes(const at::Tensor& tensor) {
-  return static_cast<std::int64_t>(tensor.storage().nbytes());
-}
-
 /// Adds the value unless it is there, and returns where it is.
-std::int64_t add_once(runtime::Values& values, runtime::Value& value) {
+std::int32_t add_once(runtime::Values& values, runtime::Value& value) {
   const auto found = std::ranges::find(values, &value);
   if (found != values.end()) return found - values.begin();
   values.push_back(&value);
@@ -37,25 +36,11 @@ std::int64_t add_once(runtime::Values& values, runtime::Value& value) {
 
 }  // namespace
 
-OpTensors::OpTensors(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
-  const bool has_statistics = updates_statistics(traits, arguments);
-  for (std::size_t argument = 0; argument < arguments.size(); ++argument) {
-    const bool is_statistic = has_statistics && std::ranges::count(traits.statistics, argument) > 0;
-    const bool is_written = is_statistic || std::ranges::count(traits.written, argument) > 0;
-    for_each_tensor(arguments[argument], [&](const at::Tensor& tensor, int element) {
-      if (!tensor.defined()) return;
-      all.push_back(tensor);
-      places.push_back({static_cast<std::int16_t>(argument), is_written, is_statistic, element});
-      if (is_written) written.push_back(tensor);
-    });
-  }
-}
-
-bool CapturedOp::concerns(Session& session, const c10::OperatorHandle& op, const OpTraits& traits,
-                          c10::DispatchKeySet keys, const OpTensors& tensors,
-                          const torch::jit::Stack& stack) {
+bool CapturedOp::concerns(Session& session, const Invocation& invocation,
+                          const OpTensors& tensors) {
+  const OpTraits& traits = invocation.traits;
   const c10::Device device = session.device().torch_device();
-  const bool is_python = keys.has(c10::DispatchKey::Python);
+  const bool is_python = invocation.keys.has(c10::DispatchKey::Python);
   // Fake tensors claim a device too.
   const auto is_here = [&](const at::Tensor& t) {
     return t.device() == device && (!is_python || is_plain(t));
@@ -63,18 +48,17 @@ bool CapturedOp::concerns(Session& session, const c10::OperatorHandle& op, const
   if (std::ranges::any_of(tensors.all, is_here)) return true;
   if (is_python) return false;
   if (traits.device < 0) return tensors.all.empty() && device.is_cpu();
-  const c10::IValue& target =
-      torch::jit::last(stack, op.schema().arguments().size())[traits.device];
+  const c10::IValue& target = invocation.arguments[traits.device];
   if (!target.isDevice()) return tensors.all.empty() && device.is_cpu();
   return target.toDevice() == device || target.toDevice() == c10::Device(device.type());
 }
 
-void CapturedOp::run(torch::jit::Stack& stack) {
+void CapturedOp::run() {
   const Session::Lock lock(*session_);
-  if (!session_->is_in_step()) return op_.redispatchBoxed(keys_, &stack);
+  if (!session_->is_in_step()) return invocation_.run();
   const bool was_onednn_on = at::globalContext().userEnabledMkldnn();
   try {
-    run_in_step(stack);
+    run_in_step();
   } catch (const runtime::OverBudget& cause) {
     // Some kernels answer any exception by turning oneDNN off for good.
     if (was_onednn_on) at::globalContext().setUserEnabledMkldnn(true);
@@ -82,90 +66,114 @@ void CapturedOp::run(torch::jit::Stack& stack) {
   }
 }
 
-void CapturedOp::run_in_step(torch::jit::Stack& stack) {
+void CapturedOp::run_in_step() {
   runtime::Engine& engine = session_->engine();
   ManagedDevice& device = session_->device();
-  const OpSite site{op_, traits_, torch::jit::last(stack, op_.schema().arguments().size()),
-                    engine.is_following_plan(), engine.wants_times()};
-  refuse_graph_capture(device.torch_device());
-  is_on_home_stream_ = device.is_on_home_stream();
-  rows_ = independent_rows(traits_, keys_, site.arguments);
-  expect(site);
-  if (engine.coasting().is_on() && may_coast()) return coast(site, stack);
-  if (engine.coasting().is_on()) engine.coasting().give_up();
-
-  describe_call(site);
-  engine.begin_op(call_);
-  if (!c10::GradMode::is_enabled()) {
-    for (runtime::Value* written : call_.writes) written->is_foreign = true;
-  }
-  // Replays and copies of old contents, which the program knows nothing of, must read first.
-  if (!call_.writes.empty()) device.follow_home_stream();
-
-  DeferredSaves saves(session_);
-  std::unique_ptr<RecordedOp> kernel;
-  const bool is_random = draws_random_numbers(traits_, site.arguments);
-  try {
-    if (site.is_planned && !engine.is_following_plan()) {
-      expect({op_, traits_, site.arguments, false, site.wants_time});
-      engine.make_room_for(call_);
+  OpSite site{invocation_.op, traits_, invocation_.arguments};
+  if (device.is_accelerator()) {
+    is_on_home_stream_ = device.is_on_home_stream();
+    // Asking takes a call into the driver. A capture is mostly on a stream of its own, and is
+    // otherwise noticed before the runtime itself gives the device any work.
+    if (!is_on_home_stream_ || !(engine.is_watched() || engine.is_next_op_without_action())) {
+      refuse_graph_capture(device.torch_device());
     }
-    std::unique_lock<std::recursive_mutex> turn;
-    if (is_random) turn = RandomState::take_turn();
-    std::optional<RandomState> random_state = is_random ? take_random_state(site) : std::nullopt;
-    if (call_.is_replayable) {
-      kernel = std::make_unique<RecordedOp>(device, site, std::move(slots_), random_state,
-                                            call_.overwritten != nullptr);
-    }
-    call_kernel(stack, random_state);
-  } catch (...) {
-    engine.end_op(call_, {});
-    throw;
+    call_.argument_size = traits_.has_unforeseeable_size ? std::numeric_limits<float>::infinity()
+                                                         : argument_size_of(site.arguments);
   }
-
-  runtime::OpResult result = adopt_results(stack, std::move(kernel));
-  // Another thread can draw between the snapshot and the op. On the CPU that is cheap to notice.
-  result.is_checked = is_random && device.torch_device().is_cpu();
-  const runtime::Values outputs = result.outputs;
-  engine.end_op(call_, std::move(result));
-  keep_what_others_may_use(outputs);
-  saves.hand_over();
+  device.note_op(traits_.hash + std::bit_cast<std::uint32_t>(call_.argument_size));
+  if (traits_.is_sliceable) rows_ = independent_rows(traits_, invocation_.keys, site.arguments);
+  if (!engine.is_watched() || !run_watched(site)) run_logged(site);
 }
 
-void CapturedOp::expect(const OpSite& site) {
-  const OpExpectation expectation = session_->device().expect_op(site);
-  call_.likely_bytes = expectation.likely_bytes;
-  call_.certain_bytes = expectation.certain_bytes;
-}
-
-/// For a replay, or for another attempt after an accelerator has run out.
-std::optional<RandomState> CapturedOp::take_random_state(const OpSite& site) const {
-  const c10::Device device = session_->device().torch_device();
-  if (device.is_meta() || (!call_.is_replayable && device.is_cpu())) return std::nullopt;
-  const bool is_given = traits_.generator >= 0 && site.arguments[traits_.generator].isGenerator();
-  return RandomState(is_given ? site.arguments[traits_.generator].toGenerator() : at::Generator(),
-                     device);
-}
-
-bool CapturedOp::may_coast() const {
-  return is_on_home_stream_ && !traits_.is_collective &&
-         (call_.likely_bytes == 0 || session_->engine().keeper().has_room(call_.likely_bytes));
-}
-
-void CapturedOp::coast(const OpSite& site, torch::jit::Stack& stack) {
-  for (const at::Tensor& tensor : tensors_.all) session_->note_read(tensor);
+bool CapturedOp::run_watched(const OpSite& site) {
+  using Admission = runtime::Engine::Admission;
+  runtime::Engine& engine = session_->engine();
   ManagedDevice& device = session_->device();
+  if (!is_on_home_stream_ || traits_.is_collective) {
+    engine.stop_watching();
+    return false;
+  }
+  Admission admission = Admission::kAsItIs;
+  if (device.is_accelerator()) {
+    const OpExpectation expectation = device.expect_op(site);
+    likely_bytes_ = expectation.likely_bytes;
+    admission = engine.admit_watched_op(expectation);
+    if (admission != Admission::kAsItIs) refuse_graph_capture(device.torch_device());
+    if (admission == Admission::kRefused) return false;
+  }
+  for (const at::Tensor& tensor : tensors_.all) session_->note_read(tensor);
   std::unique_lock<std::recursive_mutex> turn;
   std::optional<RandomState> random_state;
   if (draws_random_numbers(traits_, site.arguments)) {
     turn = RandomState::take_turn();
-    random_state = take_random_state(site);
+    if (device.is_accelerator()) random_state = take_random_state(site);
   }
-  if (device.torch_device().is_cpu()) return run_kernel(stack);
-  call_kernel(stack, random_state);
-  if (const auto peak_bytes = device.finish_op(0).peak_bytes) {
-    session_->engine().keeper().note_peak(*peak_bytes);
+  launch(random_state, admission == Admission::kMeasured);
+  if (admission == Admission::kMeasured)
+    engine.note_peak(device.finish_op(0).peak_bytes.value_or(0));
+  return true;
+}
+
+void CapturedOp::run_logged(OpSite& site) {
+  runtime::Engine& engine = session_->engine();
+  ManagedDevice& device = session_->device();
+  describe_call(site);
+  engine.begin_op(call_);
+  if (!call_.writes.empty()) {
+    if (!c10::GradMode::is_enabled()) {
+      for (runtime::Value* written : call_.writes) written->is_foreign = true;
+    }
+    // Replays and copies of old contents, which the program knows nothing of, must read first.
+    if (!is_on_home_stream_) device.follow_home_stream();
   }
+
+  DeferredSaves saves(session_);
+  runtime::OpResult result;
+  runtime::Pooled<RecordedOp> kernel;
+  try {
+    likely_bytes_ = call_.planned_bytes.value_or(0);
+    if (!call_.is_foreseen) {
+      site.planned_bytes = call_.planned_bytes;
+      site.wants_time = call_.wants_time;
+      const OpExpectation expectation = device.expect_op(site);
+      likely_bytes_ = expectation.likely_bytes;
+      engine.make_room(expectation);
+    }
+    if (call_.is_replayable) kernel = record(site);
+    std::unique_lock<std::recursive_mutex> turn;
+    std::optional<RandomState> random_state;
+    if (draws_random_numbers(traits_, site.arguments)) {
+      turn = RandomState::take_turn();
+      const bool is_on_cpu = device.torch_device().is_cpu();
+      if (device.is_accelerator() || (kernel && is_on_cpu)) random_state = take_random_state(site);
+      if (kernel && random_state) kernel->set_random_state(*random_state);
+      // Another thread can draw between the snapshot and the op. On the CPU that is cheap to
+      // notice. An op that writes an input may have filled only a part of it.
+      if (is_on_cpu) {
+        result.check = call_.overwritten == nullptr ? runtime::ReplayCheck::kSample
+                                                    : runtime::ReplayCheck::kAll;
+      }
+    }
+    launch(random_state, !call_.is_foreseen);
+  } catch (...) {
+    engine.end_op(call_, result);
+    throw;
+  }
+
+  const std::int64_t output_bytes = adopt_results(saves, kernel.get(), result.outputs);
+  if (!call_.is_foreseen) result.measured = device.finish_op(output_bytes);
+  if (call_.wants_detail) result.detail = detail(output_bytes);
+  result.kernel = std::move(kernel);
+  engine.end_op(call_, result);
+  if (!is_on_home_stream_ || traits_.is_collective) keep_what_others_may_use(result.outputs);
+  saves.hand_over();
+}
+
+/// For a replay, or for another attempt after an accelerator has run out.
+RandomState CapturedOp::take_random_state(const OpSite& site) const {
+  const bool is_given = traits_.generator >= 0 && site.arguments[traits_.generator].isGenerator();
+  return {is_given ? site.arguments[traits_.generator].toGenerator() : at::Generator(),
+          session_->device().torch_device()};
 }
 
 bool CapturedOp::fills_its_storage() const {
@@ -179,105 +187,125 @@ bool CapturedOp::fills_its_storage() const {
 }
 
 void CapturedOp::describe_call(const OpSite& site) {
-  ManagedDevice& device = session_->device();
-  mark_ = current_mark();
+  const Mark mark = current_mark();
   const bool has_gradients = c10::GradMode::is_enabled();
   call_.name = traits_.name;
-  call_.hash = runtime::mix(traits_.hash, 2 * static_cast<int>(mark_) + (has_gradients ? 1 : 0));
+  call_.key = traits_.hash + 2 * static_cast<std::uint64_t>(mark) + (has_gradients ? 1 : 0);
   call_.is_backward = is_in_backward();
   // With gradients off this may be a custom Function, which is free to write through pointers.
   call_.is_replayable =
-      has_gradients && mark_ == Mark::kNone && is_on_home_stream_ && is_plain_dispatch(keys_) &&
-      is_repeatable(traits_, device.kind() == planner::DeviceKind::kCpu, site.arguments);
+      has_gradients && mark == Mark::kNone && is_on_home_stream_ &&
+      is_plain_dispatch(invocation_.keys) &&
+      is_repeatable(traits_, session_->device().kind() == planner::DeviceKind::kCpu,
+                    site.arguments);
   call_.fills = call_.is_replayable && fills_its_storage();
-  if (call_.is_replayable) slots_.reserve(tensors_.all.size());
-
-  int written_inputs = 0;
   for (std::size_t index = 0; index < tensors_.all.size(); ++index) {
-    const at::Tensor& tensor = tensors_.all[index];
-    const OpTensors::Place& place = tensors_.places[index];
-    call_.hash = runtime::mix(
-        call_.hash, 2 * static_cast<int>(tensor.scalar_type()) + (tensor.requires_grad() ? 1 : 0));
-    const bool is_managed =
-        !tensor.unsafeGetTensorImpl()->is_wrapped_number() && session_->holdings().manages(tensor);
-    runtime::Value* value = is_managed ? &session_->value_of(tensor) : nullptr;
-    if (value != nullptr && session_->is_sharded() && (value->is_weight || value->is_foreign)) {
-      call_.is_replayable = false;
-    }
-    if (value != nullptr && place.is_written) add_once(call_.writes, *value);
-    if (place.is_written && !place.is_statistic) {
-      // An out= argument may be resized, and a weight's history is not the step's to keep.
-      const bool is_out = op_.schema().arguments()[place.argument].is_out();
-      if (++written_inputs > 1 || value == nullptr || value->is_weight || is_out) {
-        call_.is_replayable = false;
-      }
-    }
-    add_slot(index, value);
+    origins_.push_back(describe_tensor(tensors_.all[index], tensors_.places[index]));
   }
+  if (tensors_.written.empty()) return;
+
+  const auto is_input = [](const auto& place) { return place.is_written && !place.is_statistic; };
   const auto is_written = [&](runtime::Value* value) {
     return std::ranges::count(call_.writes, value) > 0;
   };
-  if (std::ranges::count_if(call_.reads, is_written) > written_inputs) call_.is_replayable = false;
+  const auto written_inputs = std::ranges::count_if(tensors_.places, is_input);
+  if (written_inputs > 1 || std::ranges::count_if(call_.reads, is_written) > written_inputs) {
+    call_.is_replayable = false;
+  }
+  std::erase_if(call_.partial_reads, [&](const auto& part) { return is_written(part.value); });
 }
 
-/// `value` is null for a tensor that is not managed.
-void CapturedOp::add_slot(std::size_t index, runtime::Value* value) {
-  const at::Tensor& tensor = tensors_.all[index];
-  const OpTensors::Place& place = tensors_.places[index];
-  RecordedOp::Slot slot{.argument = place.argument, .element = place.element};
+CapturedOp::Origin CapturedOp::describe_tensor(const at::Tensor& tensor,
+                                               const OpTensors::Place& place) {
+  const bool is_managed =
+      !tensor.unsafeGetTensorImpl()->is_wrapped_number() && session_->holdings().manages(tensor);
+  runtime::Value* value = is_managed ? &session_->value_of(tensor) : nullptr;
+  const bool has_gradient = value != nullptr && value->has_gradient;
+  call_.key = std::rotl(call_.key, kKeyBitsPerTensor) +
+              4 * static_cast<std::uint64_t>(tensor.scalar_type()) +
+              (tensor.requires_grad() ? 2 : 0) + (has_gradient ? 1 : 0);
   if (value == nullptr) {
     const bool is_number = tensor.is_cpu() && tensor.dim() == 0;
-    if (!is_plain(tensor) || (!is_number && tensor.numel() > 0)) call_.is_replayable = false;
-    if (!call_.is_replayable) return;
-    slot.source = Source::kLiteral;
-    const BareDispatch bare;
-    // A wrapped number belongs to this call alone. Any other may be changed later.
-    slot.literal = tensor.unsafeGetTensorImpl()->is_wrapped_number() ? tensor : tensor.clone();
-  } else if (place.is_statistic || (place.is_written && call_.fills)) {
-    slot.source = place.is_statistic ? Source::kScratch : Source::kFilled;
-    slot.input_or_bytes = storage_bytes(tensor);
-  } else {
-    slot.input_or_bytes = add_once(call_.reads, *value);
+    if (!is_plain(tensor) || (!is_number && tensor.numel() > 0) ||
+        (place.is_written && !place.is_statistic)) {
+      call_.is_replayable = false;
+    }
+    return {Source::kLiteral};
   }
-  if (!call_.is_replayable) return;
-  if (value != nullptr) {
-    slot.view = TensorView(tensor);
-    slot.requires_grad = tensor.requires_grad();
+  if (session_->is_sharded() && (value->is_weight || value->is_foreign))
+    call_.is_replayable = false;
+  if (place.is_written) {
+    add_once(call_.writes, *value);
+    if (place.is_statistic) return {Source::kScratch};
+    // An out= argument may be resized, and a weight's history is not the step's to keep.
+    if (value->is_weight || invocation_.op.schema().arguments()[place.argument].is_out()) {
+      call_.is_replayable = false;
+    }
+    if (call_.fills) return {Source::kFilled};
   }
-  slots_.push_back(std::move(slot));
+  const std::size_t earlier_reads = call_.reads.size();
+  const std::int32_t input = add_once(call_.reads, *value);
+  if (call_.is_replayable && has_large_storage(tensor)) {
+    describe_read(tensor, place, *value, call_.reads.size() > earlier_reads);
+  }
+  return {Source::kInput, input};
 }
 
-void CapturedOp::run_kernel(torch::jit::Stack& stack) {
-  const bool is_foreign =
-      keys_.has(c10::DispatchKey::Python) || !traits_.name.starts_with("aten::");
+/// Notes the read if it is partial, and its part would otherwise be compared with all the rest.
+void CapturedOp::describe_read(const at::Tensor& tensor, const OpTensors::Place& place,
+                               runtime::Value& value, bool is_first_read) {
+  if (!session_->engine().may_compare_contents(value)) return;
+  if (std::optional<runtime::Region> region = small_region_of(tensor)) {
+    const bool is_read_whole =
+        !is_first_read &&
+        std::ranges::count(call_.partial_reads, &value, &runtime::PartialRead::value) == 0;
+    if (!is_read_whole) call_.partial_reads.push_back({&value, std::move(region)});
+  } else if (traits_.is_gather && place.argument == 0 && !value.readers.empty()) {
+    call_.partial_reads.push_back({&value});
+  } else {
+    std::erase_if(call_.partial_reads, [&](const auto& part) { return part.value == &value; });
+  }
+}
+
+runtime::Pooled<RecordedOp> CapturedOp::record(const OpSite& site) {
+  runtime::Pooled<RecordedOp> kernel = session_->record(site, call_.overwritten != nullptr);
+  for (std::size_t index = 0; index < origins_.size(); ++index) {
+    const OpTensors::Place& place = tensors_.places[index];
+    kernel->add_tensor(tensors_.all[index], place.argument, place.element, origins_[index].source,
+                       origins_[index].input);
+  }
+  return kernel;
+}
+
+void CapturedOp::run_kernel() {
+  const bool is_foreign = invocation_.keys.has(c10::DispatchKey::Python) || !traits_.is_aten;
   const runtime::ScopeExit restore(
       [outer = std::exchange(foreign_op, is_foreign ? this : nullptr)] { foreign_op = outer; });
-  if (rows_ == 0 || !run_in_slices(rows_, stack)) op_.redispatchBoxed(keys_, &stack);
+  if (rows_ == 0 || !run_in_slices(rows_, invocation_)) invocation_.run();
 }
 
 void CapturedOp::fail_if_foreign(const runtime::OverBudget& cause) {
   if (foreign_op != nullptr) foreign_op->session_->fail(cause, foreign_op->describe());
 }
 
-void CapturedOp::call_kernel(torch::jit::Stack& stack, std::optional<RandomState>& random_state) {
+void CapturedOp::launch(std::optional<RandomState>& random_state, bool is_measured) {
   ManagedDevice& device = session_->device();
-  const auto launch = [&, id = session_->engine().op_count() - 1] {
-    device.start_op(id);
-    run_kernel(stack);
+  const auto attempt = [&] {
+    if (is_measured) device.start_op(session_->engine().op_count() - 1);
+    run_kernel();
   };
   // The CPU allocator tries again by itself.
-  if (!device.is_accelerator()) return launch();
-  // An op that may have written, or that is not torch's own, cannot be run twice. So its memory is
-  // found first, and left in the allocator's cache.
+  if (!device.is_accelerator()) return attempt();
+  // An op that may have written, or that is not torch's own, cannot be run twice. So the memory
+  // that it adds is found first, and left in the allocator's cache.
   const auto writes_more_than_statistics = [](const OpTensors::Place& place) {
     return place.is_written && !place.is_statistic;
   };
-  if (!traits_.name.starts_with("aten::") ||
-      std::ranges::any_of(tensors_.places, writes_more_than_statistics)) {
-    if (call_.likely_bytes > 0 && session_->engine().keeper().has_room(call_.likely_bytes)) {
-      device.try_to_cache(call_.likely_bytes);
+  if (!traits_.is_aten || std::ranges::any_of(tensors_.places, writes_more_than_statistics)) {
+    if (likely_bytes_ > 0 && session_->engine().has_room(likely_bytes_)) {
+      device.try_to_cache(likely_bytes_);
     }
-    return launch();
+    return attempt();
   }
   // Batch norm may have updated its statistics by the time that it runs out.
   c10::SmallVector<at::Tensor, 2> statistics;
@@ -285,67 +313,70 @@ void CapturedOp::call_kernel(torch::jit::Stack& stack, std::optional<RandomState
     const BareDispatch bare;
     statistics.push_back(device.with_retries([&] { return statistic.clone(); }));
   }
-  const torch::jit::Stack arguments = stack;
   bool is_retry = false;
   device.with_retries([&] {
     if (std::exchange(is_retry, true)) {
-      stack = arguments;
       if (random_state) random_state->rewind();
       const BareDispatch bare;
-      for (std::size_t at = 0; at < statistics.size(); ++at)
+      for (std::size_t at = 0; at < statistics.size(); ++at) {
         tensors_.written[at].copy_(statistics[at]);
+      }
     }
-    launch();
+    attempt();
   });
 }
 
-runtime::OpResult CapturedOp::adopt_results(const torch::jit::Stack& stack,
-                                            std::unique_ptr<RecordedOp> kernel) {
+/// Returns the size of the new values.
+std::int64_t CapturedOp::adopt_results(const DeferredSaves& saves, RecordedOp* kernel,
+                                       runtime::Values& outputs) {
   runtime::Engine& engine = session_->engine();
-  runtime::OpResult result;
   std::int64_t output_bytes = 0;
+  const auto adopt = [&](const at::Tensor& tensor) {
+    outputs.push_back(&session_->adopt(tensor, false));
+    if (!is_on_home_stream_) session_->device().take_in(tensor.storage());
+    output_bytes += outputs.back()->bytes;
+    return outputs.back()->bytes;
+  };
   std::int32_t position = -1;
-  const auto results = torch::jit::last(stack, op_.schema().returns().size());
-  for (const c10::IValue& returned : results) {
+  for (const c10::IValue& returned : invocation_.results) {
     for_each_tensor(returned, [&](const at::Tensor& tensor, int) {
       ++position;
-      if (!session_->holdings().manages(tensor) ||
-          engine.residency().find(identity_of(tensor)) != nullptr) {
+      if (!session_->holdings().manages(tensor) || engine.find(identity_of(tensor)) != nullptr)
         return;
-      }
       // Only an op that is not replayed can return memory that was there before.
-      if (!kernel) engine.note_late_bytes(session_->device().charge(tensor.storage()));
-      result.outputs.push_back(&session_->adopt(tensor, false));
-      if (kernel) kernel->add_output(position, storage_bytes(tensor));
-      if (!is_on_home_stream_) session_->device().take_in(tensor.storage());
-      output_bytes += storage_bytes(tensor);
+      if (kernel == nullptr) engine.note_late_bytes(session_->device().charge(tensor.storage()));
+      const std::int64_t bytes = adopt(tensor);
+      if (kernel != nullptr) kernel->add_output(position, bytes);
     });
   }
-  const OpMeasurement measured = session_->device().finish_op(output_bytes);
-  if (measured.peak_bytes) engine.keeper().note_peak(*measured.peak_bytes);
-  result.seconds = measured.seconds;
-  result.rise_bytes = measured.rise_bytes;
-  result.kernel = std::move(kernel);
+  if (call_.overwritten == nullptr || !traits_.is_aten || !tensors_.places.front().is_written ||
+      tensors_.places.front().element >= 0) {
+    return output_bytes;
+  }
+  if (const at::Tensor* clone = saves.find_clone_of(tensors_.all.front())) {
+    const std::int64_t bytes = adopt(*clone);
+    if (kernel != nullptr) kernel->add_clone_output(bytes);
+  }
+  return output_bytes;
+}
+
+runtime::OpDetail CapturedOp::detail(std::int64_t output_bytes) const {
   for (const at::Tensor& target : tensors_.written) output_bytes += element_bytes(target);
-  result.detail = {work_of(traits_, tensors_.all, results, output_bytes), owner()};
-  result.detail.work.rows = static_cast<std::int32_t>(std::min<std::int64_t>(rows_, INT32_MAX));
-  return result;
+  runtime::OpDetail detail{work_of(traits_, tensors_.all, invocation_.results, output_bytes)};
+  detail.work.rows = static_cast<std::int32_t>(std::min<std::int64_t>(rows_, INT32_MAX));
+  // Its owner is the module that a trace says it is in, or else the first weight that it reads.
+  const StandIn* stand_in = StandIn::current();
+  const auto weight = std::ranges::find_if(call_.reads, &runtime::Value::is_weight);
+  if (stand_in != nullptr && !call_.is_backward) {
+    detail.owner = stand_in->module();
+  } else if (weight != call_.reads.end()) {
+    detail.owner = reinterpret_cast<std::uintptr_t>((*weight)->identity);
+  }
+  return detail;
 }
 
-/// The module that a tracer says it is in, or else the first weight that it reads.
-std::uintptr_t CapturedOp::owner() const {
-  const Tracer* tracer = Tracer::current();
-  if (tracer != nullptr && !call_.is_backward) return tracer->module();
-  const auto weight = std::ranges::find_if(
-      call_.reads, [](const runtime::Value* value) { return value->is_weight; });
-  return weight == call_.reads.end()
-             ? 0
-             : reinterpret_cast<std::uintptr_t>((*weight)->buffer->identity());
-}
-
+/// Another stream, or another process, may be using these when the step's own stream is done.
 void CapturedOp::keep_what_others_may_use(const runtime::Values& outputs) {
-  // Another stream, or another process, may be using these when the step's own stream is done.
-  if (is_on_home_stream_ && !traits_.is_collective) return;
   for (const runtime::Values* values :
        {&std::as_const(call_).reads, &std::as_const(call_).writes, &outputs}) {
     for (runtime::Value* value : *values) {

@@ -1,8 +1,15 @@
 #pragma once
 
+#include "torch_ext/ops/invocation.h"
+
 namespace ebbtide::torch_ext {
 
-/// Registers the fallback that sees each op of a thread whose capture key is on. Call it once.
-void install_op_capture();
+/// Whether nothing need see this call, because it will come back through the dispatcher: cast by
+/// autocast, or as the ops that it is made of.
+bool may_pass_unseen(const c10::OperatorHandle& op, const OpTraits& traits,
+                     c10::DispatchKeySet keys);
+
+/// Runs the call, and tells the thread's sessions what they need to know of it.
+void capture(Invocation& call);
 
 }  // namespace ebbtide::torch_ext

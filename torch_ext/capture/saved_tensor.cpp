@@ -1,9 +1,11 @@
 #include "torch_ext/capture/saved_tensor.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 #include <utility>
 
-#include "torch_ext/api/runtime_core.h"
+#include "runtime/support/scope_exit.h"
 #include "torch_ext/capture/save_interception.h"
 #include "torch_ext/ops/marks.h"
 #include "torch_ext/step/thread_state.h"
@@ -78,10 +80,10 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   void call_pack_hook(const at::Tensor& tensor) override {
     version_ = tensor.unsafeGetTensorImpl()->version_counter();
     saved_version_ = version_.current_version();
-    // Holding a tensor that has history would make a cycle if it is the saving node's output.
-    tensor_ = tensor.is_leaf() ? tensor : tensor.tensor_data();
-    // Autograd keeps such a leaf alive anyway.
-    if (!is_plain(tensor) || (tensor.is_leaf() && tensor.requires_grad())) return;
+    tensor_ = tensor;
+    // Autograd keeps a leaf that it trains alive anyway.
+    if (!is_plain(tensor) || (tensor.is_leaf() && tensor.requires_grad())) return keep_tensor();
+    view_ = TensorView(tensor);
     if (!is_output_of_newest_node(tensor)) original_ = WeakTensor(tensor.getIntrusivePtr());
     mark_ = current_mark();
     if (deferred_saves != nullptr) {
@@ -89,7 +91,10 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
       waits_in_->saves_.push_back(this);
     } else if (const std::shared_ptr<Session> session = saving_session()) {
       const Session::Lock lock(*session);
+      const runtime::ScopeExit otherwise([&] { keep_tensor(); });
       hand_to(session);
+    } else {
+      keep_tensor();
     }
   }
 
@@ -109,7 +114,13 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
     }
   }
 
-  void stop_waiting() { waits_in_ = nullptr; }
+  void stop_waiting() {
+    waits_in_ = nullptr;
+    keep_tensor();
+  }
+
+  /// Undefined once a session has it.
+  [[nodiscard]] const at::Tensor& tensor() const { return tensor_; }
 
   void hand_to(const std::shared_ptr<Session>& session) {
     if (!session->holdings().manages(tensor_) || !session->is_in_step()) return;
@@ -120,7 +131,6 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
     if (!session->device().is_on_home_stream()) mark_ = Mark::kKeep;
     if (placement_of(mark_) != planner::Placement::kAny)
       engine.restrict(value, placement_of(mark_));
-    view_ = TensorView(tensor_);
     tick_ = engine.tick();
     group_ = session->join_group();
     session_ = session;
@@ -128,6 +138,12 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   }
 
  private:
+  /// For a tensor that no session takes. If it has history, holding it would make a cycle when it
+  /// is the saving node's own output.
+  void keep_tensor() {
+    if (tensor_.defined() && !tensor_.is_leaf()) tensor_ = tensor_.tensor_data();
+  }
+
   void check_version() const {
     if (version_.current_version() == saved_version_) return;
     const std::string type =
@@ -153,10 +169,11 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   }
 
   at::Tensor rebuild() {
-    const c10::Storage storage = storage_of(*session_->engine().unpack(*save_, tick_).buffer);
+    c10::Storage storage = storage_of(*session_->engine().unpack(*save_, tick_).buffer);
     session_->device().hand_over(storage);
-    const BareDispatch outside_inference_mode;
-    at::Tensor tensor = view_.over(storage);
+    std::optional<BareDispatch> outside_inference_mode;
+    if (c10::InferenceMode::is_enabled()) outside_inference_mode.emplace();
+    at::Tensor tensor = view_.over(std::move(storage));
     tensor.unsafeGetTensorImpl()->set_version_counter(version_);
     return tensor;
   }
@@ -164,10 +181,10 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   c10::VariableVersion version_{c10::VariableVersion::DISABLED};
   std::uint32_t saved_version_ = 0;
   Mark mark_ = Mark::kNone;
-  /// Until a session has it, which may be never.
+  /// Kept until a session has it, which may be never.
   at::Tensor tensor_;
   DeferredSaves* waits_in_ = nullptr;
-  /// Where plain autograd would have kept the tensor itself.
+  /// Set where plain autograd would have kept the tensor itself, and so would see `.data =`.
   std::optional<WeakTensor> original_;
 
   std::shared_ptr<Session> session_;
@@ -177,14 +194,32 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   std::int64_t tick_ = 0;
 };
 
-DeferredSaves::DeferredSaves(std::shared_ptr<Session> session)
-    : session_(std::move(session)), outer_(std::exchange(deferred_saves, this)) {}
+DeferredSaves::DeferredSaves(const std::shared_ptr<Session>& session)
+    : session_(session), outer_(std::exchange(deferred_saves, this)) {}
 
 DeferredSaves::~DeferredSaves() {
   deferred_saves = outer_;
   for (SavedTensor* save : saves_) {
     if (save != nullptr) save->stop_waiting();
   }
+}
+
+const at::Tensor* DeferredSaves::find_clone_of(const at::Tensor& original) const {
+  const at::Tensor* clone = nullptr;
+  for (const SavedTensor* save : saves_) {
+    if (save == nullptr || !session_->holdings().manages(save->tensor())) continue;
+    const at::Tensor& saved = save->tensor();
+    if (saved.unsafeGetTensorImpl()->is_wrapped_number() ||
+        session_->engine().find(identity_of(saved)) != nullptr) {
+      continue;
+    }
+    if (saved.sizes() != original.sizes() || saved.scalar_type() != original.scalar_type() ||
+        (clone != nullptr && !clone->is_same(saved))) {
+      return nullptr;
+    }
+    clone = &saved;
+  }
+  return clone;
 }
 
 void DeferredSaves::hand_over() {
@@ -195,14 +230,14 @@ void DeferredSaves::hand_over() {
 
 void rebind_saves(Session& session, const at::Tensor& tensor, const at::Tensor& data) {
   const WeakTensor key(tensor.getIntrusivePtr());
-  for (const auto& value : session.engine().residency().values()) {
+  for (const runtime::Value* value : session.engine().list_values()) {
     if (!value->is_saved() || !value->save->attachment) continue;
     for (auto& entry : static_cast<Rebindings&>(*value->save->attachment).data_by_tensor) {
       if (entry.first == key) entry.second = data.tensor_data();
     }
   }
   if (!session.holdings().manages(tensor)) return;
-  runtime::Value* value = session.engine().residency().find(identity_of(tensor));
+  runtime::Value* value = session.engine().find(identity_of(tensor));
   if (value == nullptr || !value->is_saved()) return;
   auto& attachment = value->save->attachment;
   if (!attachment) attachment = std::make_unique<Rebindings>();
@@ -215,7 +250,7 @@ void install_saved_tensor_hooks() {
         if (deferred_saves != nullptr) return !is_compiling();
         const ThreadState* thread = ThreadState::find();
         if (thread == nullptr || is_compiling()) return false;
-        if (thread->scope != nullptr && thread->scope->is_pending()) thread->scope->open_for({});
+        if (thread->scope != nullptr && thread->scope->is_pending) thread->scope->open_for({});
         return saving_session() != nullptr;
       },
       [](Hooks users) -> Hooks {

@@ -15,19 +15,25 @@ void install_saved_tensor_hooks();
 /// these is alive, this thread's saves wait in it.
 class DeferredSaves {
  public:
-  explicit DeferredSaves(std::shared_ptr<Session> session);
+  /// The pointer must outlive it.
+  explicit DeferredSaves(const std::shared_ptr<Session>& session);
   DeferredSaves(const DeferredSaves&) = delete;
   DeferredSaves& operator=(const DeferredSaves&) = delete;
   /// Saves that were not handed over stay where they are.
   ~DeferredSaves();
 
-  /// Needs the session's lock.
+  // Both need the session's lock.
+
+  /// For an op that has written `original` in place, once its results are values. Where backward
+  /// needs the old contents, autograd has saved a clone of them, which is the only tensor that it
+  /// saves and that is neither argument nor result. Returns null if there is none.
+  [[nodiscard]] const at::Tensor* find_clone_of(const at::Tensor& original) const;
   void hand_over();
 
  private:
   friend class SavedTensor;
 
-  std::shared_ptr<Session> session_;
+  const std::shared_ptr<Session>& session_;
   DeferredSaves* outer_;
   c10::SmallVector<SavedTensor*, 6> saves_;
 };

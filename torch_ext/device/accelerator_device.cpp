@@ -54,12 +54,12 @@ class AcceleratorDevice final : public ManagedDevice {
     return ours_bytes - std::min(margin_bytes, ours_bytes / 4);
   }
 
-  std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
+  std::unique_ptr<runtime::TransferBackend> make_transfer(std::optional<double> bytes_per_second,
                                                           const runtime::Warn& warn) override {
     std::string reason = "it needs a CUDA device, and a build that found the CUDA Toolkit";
     try {
       if (driver_ != nullptr) {
-        return driver_->make_transfer(torch_device().index(), settings.link_bytes_per_second, warn);
+        return driver_->make_transfer(torch_device().index(), bytes_per_second, warn);
       }
     } catch (const std::runtime_error& error) {
       reason = error.what();
@@ -72,12 +72,15 @@ class AcceleratorDevice final : public ManagedDevice {
     home_ = current_stream();
     if (transfer != nullptr) transfer->set_compute_stream(home_.native_handle());
     checked_reserved_bytes_ = 0;
-    watch_.begin_step(stats());
+    const AllocatorWatch::Stats now = stats();
+    watch_.begin_step(now);
+    known_peak_bytes_ = now.allocated_bytes[0].peak;
   }
 
   void end_step(std::int64_t peak_bytes) override {
-    watch_.end_step(stats(), peak_bytes, std::exchange(step_key_, 0));
-    watch_.begin_step(stats());
+    const AllocatorWatch::Stats now = stats();
+    watch_.end_step(now, peak_bytes, std::exchange(step_key_, 0));
+    watch_.begin_step(now);
   }
 
   std::int64_t used_bytes() override { return stats().allocated_bytes[0].current; }
@@ -106,11 +109,18 @@ class AcceleratorDevice final : public ManagedDevice {
 
   void take_in(const c10::Storage& storage) override { record_use(storage, home_); }
 
-  /// Sums 64-bit words in a prime number of columns, so that moved words are noticed too.
   std::uint64_t fingerprint(runtime::Buffer& buffer) override {
+    return fingerprint_region(buffer, {.run_bytes = buffer.bytes()});
+  }
+
+  /// Covers all from the region's first byte to its last. It sums 64-bit words in a prime number of
+  /// columns, so that moved words are noticed too.
+  std::uint64_t fingerprint_region(runtime::Buffer& buffer,
+                                   const runtime::Region& region) override {
     constexpr std::int64_t kColumns = 61;
     const c10::Storage storage = storage_of(buffer);
     if (!storage) return 0;
+    const std::int64_t first_word = region.offset_bytes / 8;
     const c10::StreamGuard stream(home_);
     const BareDispatch bare;
     std::uint64_t hash = 0;
@@ -121,21 +131,24 @@ class AcceleratorDevice final : public ManagedDevice {
         hash = runtime::mix(hash, number);
       }
     };
-    const at::Tensor words = TensorView::flat(storage, c10::kLong);
+    const at::Tensor words =
+        TensorView::flat(storage, c10::kLong).slice(0, first_word, region.end_bytes() / 8);
     const std::int64_t rows = words.numel() / kColumns;
     if (rows > 0) {
       fold(with_retries([&] {
         return words.narrow(0, 0, rows * kColumns).view({rows, kColumns}).sum(0);
       }));
     }
-    const at::Tensor rest = TensorView::flat(storage, c10::kByte).slice(0, rows * kColumns * 8);
+    const at::Tensor rest = TensorView::flat(storage, c10::kByte)
+                                .slice(0, 8 * (first_word + rows * kColumns), region.end_bytes());
     if (rest.numel() > 0) fold(rest);
     return hash;
   }
 
+  void note_op(std::uint64_t size_key) override { step_key_ = runtime::mix(step_key_, size_key); }
+
   OpExpectation expect_op(const OpSite& site) override {
     const OpExpectation expectation = forecast_.expect(site);
-    step_key_ = runtime::mix(step_key_, forecast_.op_key());
     is_heavy_ = site.traits.is_heavy;
     running_.reset();
     if (site.wants_time) running_.emplace(torch_device().type());

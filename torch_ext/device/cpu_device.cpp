@@ -1,5 +1,8 @@
-#define XXH_INLINE_ALL
 #include <xxhash.h>
+#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
+// It redirects the same calls to the widest vectors that the processor has.
+#include <xxh_x86dispatch.h>
+#endif
 
 #include <unordered_map>
 
@@ -13,6 +16,17 @@
 namespace ebbtide::torch_ext {
 namespace {
 
+std::uint64_t hash_runs(const char* start, std::int64_t run_bytes,
+                        std::span<const runtime::Region::Dimension> dimensions,
+                        std::uint64_t hash) {
+  if (dimensions.empty()) return XXH3_64bits_withSeed(start, run_bytes, hash);
+  for (std::int64_t index = 0; index < dimensions.front().count; ++index) {
+    hash = hash_runs(start + index * dimensions.front().stride_bytes, run_bytes,
+                     dimensions.subspan(1), hash);
+  }
+  return hash;
+}
+
 class CpuDevice final : public ManagedDevice {
  public:
   CpuDevice() : ManagedDevice(c10::kCPU) {}
@@ -22,9 +36,9 @@ class CpuDevice final : public ManagedDevice {
     return runtime::read_host_memory().available_bytes / 10 * 9 / runtime::ranks_on_host(1);
   }
 
-  std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
+  std::unique_ptr<runtime::TransferBackend> make_transfer(std::optional<double> bytes_per_second,
                                                           const runtime::Warn& /*warn*/) override {
-    return runtime::make_cpu_transfer(settings.link_bytes_per_second);
+    return runtime::make_cpu_transfer(bytes_per_second);
   }
 
   void begin_step(runtime::TransferBackend* /*transfer*/) override {
@@ -37,7 +51,8 @@ class CpuDevice final : public ManagedDevice {
 
   std::int64_t charge(const c10::Storage& storage) override {
     const auto bytes = static_cast<std::int64_t>(storage.nbytes());
-    if (bytes == 0 || foreign_.contains(storage.unsafeGetStorageImpl())) return 0;
+    if (bytes == 0) return 0;
+    if (!foreign_.empty() && foreign_.contains(storage.unsafeGetStorageImpl())) return 0;
     if (const auto added_bytes = book(storage, account_)) return *added_bytes;
     foreign_.emplace(storage.unsafeGetStorageImpl(), Foreign{storage.getWeakStorageImpl(), bytes});
     account_->bytes += bytes;
@@ -57,22 +72,29 @@ class CpuDevice final : public ManagedDevice {
     return storage ? XXH3_64bits(storage.data(), storage.nbytes()) : 0;
   }
 
+  std::uint64_t fingerprint_region(runtime::Buffer& buffer,
+                                   const runtime::Region& region) override {
+    return hash_runs(static_cast<const char*>(buffer.data()) + region.offset_bytes,
+                     region.run_bytes, region.dimensions, 0);
+  }
+
   /// A draw that starts at another point of the generator's sequence differs throughout.
-  std::uint64_t sample(runtime::Buffer& buffer, bool is_partial) override {
+  std::uint64_t sample(runtime::Buffer& buffer) override {
     constexpr std::size_t kWindowBytes = 8192;
     const auto bytes = static_cast<std::size_t>(buffer.bytes());
-    if (is_partial || bytes <= 2 * kWindowBytes) return fingerprint(buffer);
+    if (bytes <= 2 * kWindowBytes) return fingerprint(buffer);
     const auto* data = static_cast<const char*>(buffer.data());
     return XXH3_64bits_withSeed(data + bytes - kWindowBytes, kWindowBytes,
                                 XXH3_64bits(data, kWindowBytes));
   }
 
-  OpExpectation expect_op(const OpSite& /*site*/) override {
+  void note_op(std::uint64_t /*size_key*/) override {
     // With more, only the recount before an eviction is worth its time.
     constexpr std::size_t kFewStorages = 256;
-    if (foreign_.size() <= kFewStorages) recount();
-    return {};
+    if (!foreign_.empty() && foreign_.size() <= kFewStorages) recount();
   }
+
+  OpExpectation expect_op(const OpSite& /*site*/) override { return {}; }
 
   void start_op(planner::OpId /*op*/) override { running_ = {}; }
   OpMeasurement finish_op(std::int64_t /*output_bytes*/) override {

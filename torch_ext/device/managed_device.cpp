@@ -16,12 +16,12 @@ bool ManagedDevice::relieve_for(int attempt) {
   return relieve_(std::max<std::int64_t>(used_bytes() >> std::max(kHalvings - attempt, 0), 1));
 }
 
-std::unique_ptr<runtime::Buffer> ManagedDevice::allocate(std::int64_t bytes) {
+runtime::BufferPtr ManagedDevice::allocate(std::int64_t bytes) {
   const c10::OptionalStreamGuard stream(home_stream());
   c10::Allocator* allocator = c10::GetAllocator(device_.type());
   c10::DataPtr data = with_retries([&] { return allocator->allocate(bytes); });
-  return std::make_unique<StorageBuffer>(c10::Storage(c10::make_storage_impl(
-      c10::StorageImpl::use_byte_size_t(), bytes, std::move(data), allocator, true, device_)));
+  return buffer_of(c10::Storage(c10::make_storage_impl(c10::StorageImpl::use_byte_size_t(), bytes,
+                                                       std::move(data), allocator, true, device_)));
 }
 
 void ManagedDevice::try_to_cache(std::int64_t bytes) {
@@ -31,9 +31,9 @@ void ManagedDevice::try_to_cache(std::int64_t bytes) {
   }
 }
 
-std::unique_ptr<runtime::Buffer> ManagedDevice::clone(runtime::Buffer& source) {
+runtime::BufferPtr ManagedDevice::clone(runtime::Buffer& source) {
   const c10::Storage from = storage_of(source);
-  std::unique_ptr<runtime::Buffer> copy = allocate(static_cast<std::int64_t>(from.nbytes()));
+  runtime::BufferPtr copy = allocate(static_cast<std::int64_t>(from.nbytes()));
   const c10::OptionalStreamGuard stream(home_stream());
   const BareDispatch bare;
   TensorView::flat(storage_of(*copy), c10::kByte).copy_(TensorView::flat(from, c10::kByte));

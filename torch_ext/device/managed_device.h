@@ -10,10 +10,11 @@
 #include <optional>
 
 #include "planner/step.h"
-#include "runtime/plans/warm_times.h"
+#include "runtime/record/warm_times.h"
 #include "runtime/transfer/driver.h"
 #include "runtime/values/device.h"
-#include "torch_ext/step/settings.h"
+#include "runtime/values/op_call.h"
+#include "torch_ext/device/storage_buffer.h"
 
 namespace c10 {
 class OperatorHandle;
@@ -29,24 +30,13 @@ struct OpSite {
   const c10::OperatorHandle& op;
   const OpTraits& traits;
   c10::ArrayRef<c10::IValue> arguments;
-  /// A plan has made room for it.
-  bool is_planned;
-  bool wants_time;
+  /// As in runtime::OpCall.
+  std::optional<std::int64_t> planned_bytes;
+  bool wants_time = false;
 };
 
-/// The room to make ahead of an op; none where the engine sees every allocation.
-struct OpExpectation {
-  std::int64_t likely_bytes = 0;
-  std::int64_t certain_bytes = 0;
-};
-
-struct OpMeasurement {
-  /// An estimate where the true time comes later.
-  double seconds = 0;
-  /// Both empty where the engine sees every allocation.
-  std::optional<std::int64_t> rise_bytes;
-  std::optional<std::int64_t> peak_bytes;
-};
+using runtime::OpExpectation;
+using runtime::OpMeasurement;
 
 /// The device under a budget: the CPU, an accelerator, or the meta device standing in for either.
 class ManagedDevice : public runtime::Device {
@@ -58,19 +48,19 @@ class ManagedDevice : public runtime::Device {
 
   [[nodiscard]] c10::Device torch_device() const { return device_; }
   [[nodiscard]] bool is_accelerator() const { return !device_.is_cpu() && !device_.is_meta(); }
-  /// Whose kernels it runs, or stands in for.
+  /// The kind of device whose kernels it runs, or stands in for.
   [[nodiscard]] virtual planner::DeviceKind kind() const {
     return device_.is_cpu() ? planner::DeviceKind::kCpu : planner::DeviceKind::kCuda;
   }
   void set_relieve(Relieve relieve) { relieve_ = std::move(relieve); }
 
-  /// Of this type, on this host.
+  /// How many devices of this type the host has.
   [[nodiscard]] virtual int count() const { return 1; }
   virtual std::int64_t total_bytes() = 0;
   virtual std::int64_t default_budget_bytes() = 0;
-  /// Null, after a warning, if this device cannot offload.
-  virtual std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
-                                                                  const runtime::Warn& warn) = 0;
+  /// Returns null, after a warning, if this device cannot offload.
+  virtual std::unique_ptr<runtime::TransferBackend> make_transfer(
+      std::optional<double> bytes_per_second, const runtime::Warn& warn) = 0;
 
   /// Starts counting afresh, and takes the current stream as the step's own.
   virtual void begin_step(runtime::TransferBackend* transfer) = 0;
@@ -94,20 +84,27 @@ class ManagedDevice : public runtime::Device {
   /// Makes a storage that was just rebuilt safe to use on the current stream.
   virtual void hand_over(const c10::Storage& /*storage*/) {}
 
-  /// Once before each op.
+  /// Called before each op of a step. `size_key` is equal for the same op on the same sizes.
+  virtual void note_op(std::uint64_t /*size_key*/) {}
+  /// Called once before each op that no plan vouches for.
   virtual OpExpectation expect_op(const OpSite& site) = 0;
-  /// Again for each attempt at the op.
+  /// These two measure such an op. The first is called again for each attempt at it.
   virtual void start_op(planner::OpId op) = 0;
   virtual OpMeasurement finish_op(std::int64_t output_bytes) = 0;
-  /// Once at the end of each step.
+  /// Called once, at the end of each step.
   virtual runtime::ReadTimes take_times() {
     return [](std::span<double>, bool) { return true; };
   }
-  /// The most in use between two calls, as far as the engine has not seen it.
+  /// The most in use since the last call, as far as the engine has not seen it.
   virtual std::int64_t take_unseen_peak_bytes() { return 0; }
 
-  std::unique_ptr<runtime::Buffer> allocate(std::int64_t bytes) final;
-  std::unique_ptr<runtime::Buffer> clone(runtime::Buffer& source) final;
+  /// A buffer for a tensor's storage, which is not held, or for a storage, which is.
+  template <typename Source>
+  runtime::BufferPtr buffer_of(Source&& source) {
+    return buffers_.make(std::forward<Source>(source));
+  }
+  runtime::BufferPtr allocate(std::int64_t bytes) final;
+  runtime::BufferPtr clone(runtime::Buffer& source) final;
 
   /// Evicts until the allocator has one free block of this size, if that can be had.
   void try_to_cache(std::int64_t bytes);
@@ -131,6 +128,7 @@ class ManagedDevice : public runtime::Device {
  private:
   c10::Device device_;
   Relieve relieve_;
+  runtime::Pool<StorageBuffer> buffers_;
 };
 
 /// Throws c10::Error if the device's current stream is being captured into a graph.
@@ -138,6 +136,5 @@ void refuse_graph_capture(c10::Device device);
 
 std::unique_ptr<ManagedDevice> make_cpu_device();
 std::unique_ptr<ManagedDevice> make_accelerator_device(c10::Device device);
-std::unique_ptr<ManagedDevice> make_shape_device(planner::DeviceKind kind);
 
 }  // namespace ebbtide::torch_ext

@@ -30,7 +30,7 @@ c10::IValue on_meta(const c10::IValue& argument) {
 
 /// The size of the op's new outputs, where a run on shapes alone can tell.
 std::optional<std::int64_t> output_bytes_from_shapes(const OpSite& site) {
-  if (!site.traits.name.starts_with("aten::")) return std::nullopt;
+  if (!site.traits.is_aten) return std::nullopt;
   std::int64_t written_bytes = 0;
   bool may_grow = site.traits.name.starts_with("aten::resize");
   for (const std::uint8_t position : site.traits.written) {
@@ -97,11 +97,10 @@ OpExpectation OpForecast::expect(const OpSite& site) {
   op_key_ = runtime::mix(traits.hash, at::globalContext().deterministicAlgorithms() ? 1 : 0);
   input_bytes_ = 0;
   for (const c10::IValue& argument : site.arguments) describe(argument);
-  is_erratic_ = site.op.hasTag(at::Tag::dynamic_output_shape) ||
-                !traits.name.starts_with("aten::") ||
-                (traits.is_heavy && at::globalContext().benchmarkCuDNN());
+  is_erratic_ =
+      traits.has_unforeseeable_size || (traits.is_heavy && at::globalContext().benchmarkCuDNN());
   if (const auto known = known_ops_.find(op_key_); known != known_ops_.end()) return known->second;
-  if (site.is_planned) return {};
+  if (site.planned_bytes) return {*site.planned_bytes};
   // Workspace comes unannounced. Convolutions may copy all that they read and make to another
   // layout; most other ops, one or the other.
   const std::optional<std::int64_t> certain_bytes = output_bytes_from_shapes(site);
@@ -131,6 +130,7 @@ std::int64_t OpForecast::learn(const Stat& before, const Stat& after, std::int64
   if (is_exact && !is_erratic_) known.certain_bytes = bound_bytes - kept_bytes + output_bytes;
   if (!is_erratic_) known.certain_bytes = std::max(known.certain_bytes, output_bytes);
   known.certain_bytes = std::min(known.certain_bytes, known.likely_bytes);
+  known.is_known = !is_erratic_ && !is_new;
   return known.likely_bytes;
 }
 

@@ -14,19 +14,20 @@ class OpForecast {
  public:
   using Stat = c10::CachingAllocator::Stat;
 
-  /// Once before each op.
+  /// Call it before each op that is to be measured.
   OpExpectation expect(const OpSite& site);
-  /// From the allocator's figures around the op. Returns the most that the op added.
+  /// Takes the allocator's figures from before and after that op. Returns the most that the op
+  /// added.
   std::int64_t learn(const Stat& before, const Stat& after, std::int64_t output_bytes);
 
-  /// Of the last op, with its shapes.
-  [[nodiscard]] std::uint64_t op_key() const { return op_key_; }
+  /// Of the last op.
   [[nodiscard]] std::int64_t input_bytes() const { return input_bytes_; }
 
  private:
   void describe(const c10::IValue& argument);
 
   std::unordered_map<std::uint64_t, OpExpectation> known_ops_;
+  /// Of the last op, with its shapes.
   std::uint64_t op_key_ = 0;
   std::int64_t input_bytes_ = 0;
   /// Its size follows the data, or it tries out algorithms in whatever memory is free.

@@ -58,6 +58,14 @@ class TensorView {
  public:
   TensorView() = default;
   explicit TensorView(const at::Tensor& tensor);
+  TensorView(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::int64_t offset,
+             c10::ScalarType type, bool is_conjugate, bool is_negative)
+      : sizes_(sizes),
+        strides_(strides),
+        offset_(offset),
+        type_(type),
+        is_conjugate_(is_conjugate),
+        is_negative_(is_negative) {}
 
   /// A tensor with no history, that looks at this storage in the same way.
   [[nodiscard]] at::Tensor over(c10::Storage storage) const;

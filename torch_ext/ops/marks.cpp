@@ -17,8 +17,9 @@ thread_local Mark thread_mark = Mark::kNone;
 struct OpMarks {
   std::mutex mutex;
   std::unordered_map<std::string, Mark> by_name;
-  std::atomic<bool> is_empty = true;
 };
+
+std::atomic<bool> has_op_marks = false;
 
 OpMarks& op_marks() {
   static auto* const marks = new OpMarks;
@@ -43,16 +44,20 @@ void mark(const std::string& op_name, Mark mark) {
   const std::lock_guard lock(marks.mutex);
   marks.by_name.erase(op_name);
   if (mark != Mark::kNone) marks.by_name.emplace(op_name, mark);
-  marks.is_empty = marks.by_name.empty();
+  has_op_marks = !marks.by_name.empty();
 }
 
 Mark torch_ext::current_mark() {
   return thread_mark;
 }
 
+bool torch_ext::is_any_op_marked() {
+  return has_op_marks;
+}
+
 Mark torch_ext::mark_of_op(const std::string& op_name) {
+  if (!has_op_marks) return Mark::kNone;
   OpMarks& marks = op_marks();
-  if (marks.is_empty) return Mark::kNone;
   const std::lock_guard lock(marks.mutex);
   const auto found = marks.by_name.find(op_name);
   return found == marks.by_name.end() ? Mark::kNone : found->second;

@@ -8,8 +8,9 @@
 
 namespace ebbtide::torch_ext {
 
-/// Of the innermost MarkScope on this thread.
+/// The mark of the innermost MarkScope on this thread.
 Mark current_mark();
+bool is_any_op_marked();
 Mark mark_of_op(const std::string& op_name);
 
 inline planner::Placement placement_of(Mark mark) {

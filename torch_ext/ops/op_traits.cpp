@@ -72,13 +72,19 @@ Role role_of(const c10::OperatorHandle& op, std::string_view name, bool writes) 
                                                                             : Role::kInert;
 }
 
+bool is_composite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
+}
+
 OpTraits describe(const c10::OperatorHandle& op) {
   OpTraits traits;
   traits.name = op.operator_name().name;
   traits.hash = std::hash<std::string>{}(traits.name + op.operator_name().overload_name);
-  traits.is_composite = op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-                        !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
-  const bool is_aten = traits.name.starts_with("aten::");
+  traits.argument_count = op.schema().arguments().size();
+  traits.result_count = op.schema().returns().size();
+  traits.is_composite = is_composite(op);
+  const bool is_aten = traits.is_aten = traits.name.starts_with("aten::");
   const std::string_view name = std::string_view(traits.name).substr(traits.name.find("::") + 2);
   // Their schemas do not own up to what they write.
   traits.is_collective = traits.name.starts_with("c10d::");
@@ -110,6 +116,8 @@ OpTraits describe(const c10::OperatorHandle& op) {
       op.hasTag(at::Tag::nondeterministic_bitwise) ? Repeatability::kNever : repeatability_of(name);
   traits.arithmetic = arithmetic_of(name);
   traits.is_sliceable = name == "_softmax_backward_data" && traits.written.empty();
+  traits.has_unforeseeable_size = op.hasTag(at::Tag::dynamic_output_shape);
+  traits.is_gather = is_one_of(name, {"embedding", "gather", "index", "index_select", "take"});
   traits.is_pointwise = op.hasTag(at::Tag::pointwise);
   traits.is_heavy = name.ends_with("mm") || mentions(name, {"conv", "attention"});
   traits.is_random = op.hasTag(at::Tag::nondeterministic_seeded) || traits.generator >= 0;
@@ -119,21 +127,29 @@ OpTraits describe(const c10::OperatorHandle& op) {
   return traits;
 }
 
+struct Description {
+  OpTraits traits;
+  c10::FunctionSchema schema;
+
+  /// Ops other than torch's own can be unregistered, and a new one may then get the same handle.
+  [[nodiscard]] bool is_of(const c10::OperatorHandle& op) const {
+    return traits.is_aten || (schema == op.schema() && traits.is_composite == is_composite(op));
+  }
+};
+
 }  // namespace
 
-const OpTraits& traits_of(const c10::OperatorHandle& op, std::unique_ptr<OpTraits>& scratch) {
-  thread_local ska::flat_hash_map<c10::OperatorHandle, const OpTraits*> seen_here;
-  if (const auto seen = seen_here.find(op); seen != seen_here.end()) return *seen->second;
-  // Other ops can be unregistered, and a new one may then get the same handle.
-  if (!op.operator_name().name.starts_with("aten::")) {
-    scratch = std::make_unique<OpTraits>(describe(op));
-    return *scratch;
-  }
+const OpTraits& traits_of(const c10::OperatorHandle& op) {
+  thread_local ska::flat_hash_map<c10::OperatorHandle, const Description*> seen_here;
+  const auto seen = seen_here.find(op);
+  if (seen != seen_here.end() && seen->second->is_of(op)) return seen->second->traits;
   // Never destroyed: recipes refer to these from any thread, up to the exit.
-  static auto* const all = new std::unordered_map<c10::OperatorHandle, OpTraits>;
+  static auto* const all = new std::unordered_map<c10::OperatorHandle, const Description*>;
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  return *(seen_here[op] = &all->try_emplace(op, describe(op)).first->second);
+  const Description*& known = (*all)[op];
+  if (known == nullptr || !known->is_of(op)) known = new Description{describe(op), op.schema()};
+  return (seen_here[op] = known)->traits;
 }
 
 bool is_repeatable(const OpTraits& traits, bool is_on_cpu, c10::ArrayRef<c10::IValue> arguments) {
@@ -158,15 +174,6 @@ bool is_repeatable(const OpTraits& traits, bool is_on_cpu, c10::ArrayRef<c10::IV
     default:
       return false;
   }
-}
-
-bool draws_random_numbers(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
-  return traits.is_random &&
-         (traits.dropout_probability < 0 || arguments[traits.dropout_probability].toDouble() != 0);
-}
-
-bool updates_statistics(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
-  return !traits.statistics.empty() && (traits.training < 0 || arguments[traits.training].toBool());
 }
 
 }  // namespace ebbtide::torch_ext

@@ -5,7 +5,6 @@
 #include <c10/util/SmallVector.h>
 
 #include <cstdint>
-#include <memory>
 #include <string>
 
 namespace ebbtide::torch_ext {
@@ -48,7 +47,16 @@ struct OpTraits {
   using Positions = c10::SmallVector<std::uint8_t, 2>;
 
   std::string name;
+  /// Of the name with its overload.
   std::uint64_t hash = 0;
+  std::uint16_t argument_count = 0;
+  std::uint16_t result_count = 0;
+  /// It is one of torch's own, and so calls no code of the user's.
+  bool is_aten = false;
+  /// The memory that it takes follows the contents of its arguments, or may.
+  bool has_unforeseeable_size = true;
+  /// It reads only those parts of its first argument that indices pick.
+  bool is_gather = false;
   Role role = Role::kCompute;
   Repeatability repeatability = Repeatability::kNever;
   Arithmetic arithmetic = Arithmetic::kLight;
@@ -58,7 +66,7 @@ struct OpTraits {
   /// Its time follows arithmetic, not bytes.
   bool is_heavy = false;
   bool is_random = false;
-  /// See sliced_op.h.
+  /// It can run in slices along its first dimension; see replay/sliced_op.h.
   bool is_sliceable = false;
   /// It overwrites all of its first argument without reading it.
   bool fills = false;
@@ -74,14 +82,20 @@ struct OpTraits {
   int device = -1;
 };
 
-/// `scratch` is filled and returned for an op whose traits cannot be cached.
-const OpTraits& traits_of(const c10::OperatorHandle& op, std::unique_ptr<OpTraits>& scratch);
+/// The result is valid for the rest of the process, on any thread.
+const OpTraits& traits_of(const c10::OperatorHandle& op);
 
 /// Whether running the op again, under the present flags, would give the same bits.
 bool is_repeatable(const OpTraits& traits, bool is_on_cpu, c10::ArrayRef<c10::IValue> arguments);
 
-bool draws_random_numbers(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments);
-bool updates_statistics(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments);
+inline bool draws_random_numbers(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
+  return traits.is_random &&
+         (traits.dropout_probability < 0 || arguments[traits.dropout_probability].toDouble() != 0);
+}
+
+inline bool updates_statistics(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
+  return !traits.statistics.empty() && (traits.training < 0 || arguments[traits.training].toBool());
+}
 
 /// Calls `visit(tensor, position in the list or -1)` for each tensor in an argument or result.
 template <typename Visit>

@@ -1,6 +1,7 @@
 #include "torch_ext/ops/op_work.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "torch_ext/support/torch_internals.h"
@@ -77,6 +78,44 @@ planner::Work work_of(const OpTraits& traits, c10::ArrayRef<at::Tensor> tensors,
   work.flops = flops_of(traits.arithmetic, tensors, results);
   work.is_half = work.flops > 0 && tensors[1].element_size() <= 2;
   return work;
+}
+
+std::optional<runtime::Region> small_region_of(const at::Tensor& tensor) {
+  constexpr std::size_t kSmallPartsPerStorage = 8;
+  if (tensor.numel() == 0 || tensor.nbytes() * kSmallPartsPerStorage > tensor.storage().nbytes()) {
+    return std::nullopt;
+  }
+  const std::int64_t item_bytes = tensor.element_size();
+  runtime::Region region{tensor.storage_offset() * item_bytes, item_bytes};
+  auto& dimensions = region.dimensions;
+  for (std::int64_t at = 0; at < tensor.dim(); ++at) {
+    if (tensor.size(at) > 1 && tensor.stride(at) > 0) {
+      dimensions.push_back({tensor.size(at), tensor.stride(at) * item_bytes});
+    }
+  }
+  std::ranges::sort(dimensions, std::greater{}, &runtime::Region::Dimension::stride_bytes);
+  for (; !dimensions.empty() && dimensions.back().stride_bytes == region.run_bytes;
+       dimensions.pop_back()) {
+    region.run_bytes *= dimensions.back().count;
+  }
+  return region;
+}
+
+float argument_size_of(c10::ArrayRef<c10::IValue> arguments) {
+  double size = 0;
+  // A list of integers is mostly a shape.
+  double product = 1;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor()) {
+      const at::Tensor& tensor = argument.toTensor();
+      if (tensor.defined() && is_plain(tensor)) size += count_of(tensor);
+    } else if (argument.isInt()) {
+      product *= std::max(std::abs(static_cast<double>(argument.toInt())), 1.0);
+    } else if (argument.isList()) {
+      size += argument_size_of(argument.toListRef());
+    }
+  }
+  return static_cast<float>(std::min<double>(size + product, std::numeric_limits<float>::max()));
 }
 
 runtime::Shape shape_of(const at::Tensor& tensor) {

@@ -6,7 +6,6 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <limits>
-#include <span>
 
 // Declared here because <ATen/autocast_mode.h> includes all of ATen.
 namespace at::autocast {
@@ -35,7 +34,8 @@ constexpr Flag context_flag() {
           }};
 }
 
-/// It reads as what it inherits, if it inherits, so setting it back first tries inheriting.
+/// A precision that is not set reads as the one that it inherits. So setting it back first tries
+/// unsetting it.
 template <Float32Backend kBackend, Float32Op kOp>
 constexpr Flag precision_flag() {
   return {[](c10::DeviceType) {
@@ -121,10 +121,10 @@ void for_each_flag(c10::DeviceType device, bool is_pointwise, const Visit& visit
   std::size_t index = 0;
   for (const Flag& flag : kPointwiseFlags) visit(flag, index++);
   if (is_pointwise) return;
-  using Flags = std::span<const Flag>;
-  for (const Flag& flag : device == c10::kCPU ? Flags(kCpuFlags) : Flags(kAcceleratorFlags)) {
-    visit(flag, index++);
-  }
+  // These reach accelerators too: some run oneDNN, and any may hand an op to a CPU kernel.
+  for (const Flag& flag : kCpuFlags) visit(flag, index++);
+  if (device == c10::kCPU) return;
+  for (const Flag& flag : kAcceleratorFlags) visit(flag, index++);
 }
 
 }  // namespace

@@ -18,64 +18,92 @@ void put(c10::IValue& argument, std::int32_t element, at::Tensor tensor) {
   }
 }
 
-/// Lists are shared between copies of an IValue, so those that will be changed are copied.
-std::vector<c10::IValue> copy_arguments(c10::ArrayRef<c10::IValue> arguments,
-                                        const std::vector<RecordedOp::Slot>& slots) {
-  std::vector<c10::IValue> copy = arguments.vec();
-  int copied = -1;
-  for (const RecordedOp::Slot& slot : slots) {
-    if (slot.element >= 0 && std::exchange(copied, slot.argument) != slot.argument) {
-      copy[slot.argument] = copy[slot.argument].toList().copy();
-    }
-  }
-  return copy;
+/// Lists are shared between copies of an IValue, so one that will be changed is copied.
+c10::IValue own_copy(const c10::IValue& argument) {
+  bool has_tensors = false;
+  if (argument.isList()) for_each_tensor(argument, [&](auto&, int) { has_tensors = true; });
+  return has_tensors ? c10::IValue(argument.toList().copy()) : argument;
 }
 
 }  // namespace
 
-RecordedOp::RecordedOp(ManagedDevice& device, const OpSite& site, std::vector<Slot> slots,
-                       std::optional<RandomState> random_state, bool writes_input)
+RecordedOp::RecordedOp(ManagedDevice& device, const OpSite& site, bool writes_input)
     : device_(device),
       op_(site.op),
       traits_(site.traits),
-      arguments_(copy_arguments(site.arguments, slots)),
-      slots_(std::move(slots)),
       flags_(device.is_accelerator() ? device.torch_device().type() : c10::kCPU,
              site.traits.is_pointwise),
-      random_state_(std::move(random_state)),
       writes_input_(writes_input) {
-  for (const Slot& slot : slots_) put(arguments_[slot.argument], slot.element, {});
+  for (const c10::IValue& argument : site.arguments) {
+    const bool has_slot = argument.isTensor() && argument.toTensor().defined();
+    arguments_.push_back(has_slot ? c10::IValue() : own_copy(argument));
+  }
 }
 
-at::Tensor RecordedOp::make_tensor(const Slot& slot, std::span<runtime::Buffer* const> inputs,
-                                   Buffers& made) {
-  if (slot.source == Slot::Source::kLiteral) return slot.literal;
+void RecordedOp::add_tensor(const at::Tensor& tensor, std::int16_t argument, std::int32_t element,
+                            Source source, std::int32_t input) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (source == Source::kLiteral) {
+    // A wrapped number belongs to this call alone. Any other may be changed later.
+    if (impl.is_wrapped_number()) return put(arguments_[argument], element, tensor);
+    const BareDispatch bare;
+    return put(arguments_[argument], element, tensor.clone());
+  }
+  if (element >= 0) put(arguments_[argument], element, {});
+  const c10::IntArrayRef sizes = impl.sizes();
+  slots_.push_back(
+      {source == Source::kInput ? input : static_cast<std::int64_t>(impl.storage().nbytes()),
+       element, argument, static_cast<std::int16_t>(sizes.size()), source, tensor.scalar_type(),
+       impl.requires_grad(), impl.is_conj(), impl.is_neg()});
+  geometry_.push_back(impl.storage_offset());
+  for (const std::int64_t size : sizes) geometry_.push_back(size);
+  for (const std::int64_t stride : impl.strides()) geometry_.push_back(stride);
+}
+
+at::Tensor RecordedOp::make_tensor(const Slot& slot, const TensorView& view,
+                                   std::span<runtime::Buffer* const> inputs,
+                                   runtime::Buffers& made) {
   at::Tensor tensor;
-  if (slot.source == Slot::Source::kInput) {
+  if (slot.source == Source::kInput) {
     c10::Storage storage = storage_of(*inputs[slot.input_or_bytes]);
     TORCH_CHECK(
-        slot.view.fits(storage), "ebbtide: ", traits_.name,
+        view.fits(storage), "ebbtide: ", traits_.name,
         " cannot be recomputed, because the memory of one of its inputs has been freed with "
         "resize_. Pass recompute=False.");
-    tensor = slot.view.over(std::move(storage));
+    tensor = view.over(std::move(storage));
   } else {
-    std::unique_ptr<runtime::Buffer> fresh = device_.allocate(slot.input_or_bytes);
-    tensor = slot.view.over(storage_of(*fresh));
-    if (slot.source == Slot::Source::kScratch) tensor.zero_();
-    if (slot.source == Slot::Source::kFilled) made.push_back(std::move(fresh));
+    runtime::BufferPtr fresh = device_.allocate(slot.input_or_bytes);
+    tensor = view.over(storage_of(*fresh));
+    if (slot.source == Source::kScratch) tensor.zero_();
+    if (slot.source == Source::kFilled) made.push_back(std::move(fresh));
   }
   // Some kernels choose their path by it.
   if (slot.requires_grad) tensor.set_requires_grad(true);
   return tensor;
 }
 
-RecordedOp::Buffers RecordedOp::run(std::span<runtime::Buffer* const> inputs) {
-  Buffers made;
-  if (writes_input_) made.emplace_back();
-  torch::jit::Stack stack = copy_arguments(arguments_, slots_);
+torch::jit::Stack RecordedOp::make_arguments(std::span<runtime::Buffer* const> inputs,
+                                             runtime::Buffers& made) {
+  torch::jit::Stack stack;
+  stack.reserve(arguments_.size());
+  for (const c10::IValue& argument : arguments_) stack.push_back(own_copy(argument));
+  c10::IntArrayRef geometry = geometry_;
   for (const Slot& slot : slots_) {
-    put(stack[slot.argument], slot.element, make_tensor(slot, inputs, made));
+    const TensorView view(geometry.slice(1, slot.rank), geometry.slice(1 + slot.rank, slot.rank),
+                          geometry[0], slot.type, slot.is_conjugate, slot.is_negative);
+    geometry = geometry.slice(1 + 2 * slot.rank);
+    put(stack[slot.argument], slot.element, make_tensor(slot, view, inputs, made));
   }
+  return stack;
+}
+
+runtime::Buffers RecordedOp::run(std::span<runtime::Buffer* const> inputs) {
+  runtime::Buffers made;
+  if (writes_input_) made.emplace_back();
+  torch::jit::Stack stack = make_arguments(inputs, made);
+  at::Tensor clone;
+  if (clone_bytes_ > 0)
+    clone = device_.with_retries([&] { return stack.front().toTensor().clone(); });
   std::optional<RandomState::Loan> loan;
   if (random_state_ && traits_.generator >= 0) {
     stack[traits_.generator] = random_state_->fork();
@@ -90,17 +118,18 @@ RecordedOp::Buffers RecordedOp::run(std::span<runtime::Buffer* const> inputs) {
     for_each_tensor(result, [&](const at::Tensor& tensor, int) {
       if (wanted == outputs_.end() || position++ != wanted->position) return;
       if (tensor.defined() && std::cmp_equal(tensor.storage().nbytes(), wanted->bytes)) ++wanted;
-      made.push_back(tensor.defined() ? std::make_unique<StorageBuffer>(tensor.storage())
-                                      : nullptr);
+      made.push_back(tensor.defined() ? device_.buffer_of(tensor.storage()) : nullptr);
     });
   }
+  if (clone.defined()) made.push_back(device_.buffer_of(clone.storage()));
   TORCH_CHECK(
-      wanted == outputs_.end(), "ebbtide: ", traits_.name,
+      wanted == outputs_.end() && (!clone.defined() || made.back()->bytes() == clone_bytes_),
+      "ebbtide: ", traits_.name,
       " gave a result of another size when it was recomputed. Mark it \"never_recompute\".");
   return made;
 }
 
-RecordedOp::Buffers RecordedOp::replay(std::span<runtime::Buffer* const> inputs) {
+runtime::Buffers RecordedOp::replay(std::span<runtime::Buffer* const> inputs) {
   RECORD_USER_SCOPE("ebbtide::recompute");
   const runtime::NamedRange range(device_.driver(), "ebbtide::recompute");
   const c10::OptionalStreamGuard stream(device_.home_stream());

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "torch_ext/device/managed_device.h"
 #include "torch_ext/device/storage_buffer.h"
@@ -17,61 +16,72 @@ namespace ebbtide::torch_ext {
 /// An ATen op with everything that a replay needs, except the contents of its inputs.
 class RecordedOp final : public runtime::Kernel {
  public:
-  /// One tensor among the arguments.
-  struct Slot {
-    enum class Source : std::uint8_t {
-      kInput,
-      /// A number or an empty tensor, kept as it was.
-      kLiteral,
-      /// Fresh memory, which becomes the first output.
-      kFilled,
-      /// Zeros, which are thrown away.
-      kScratch,
-    };
-
-    std::int16_t argument = 0;
-    Source source = Source::kInput;
-    bool requires_grad = false;
-    /// In the argument's list; -1 if it is not a list.
-    std::int32_t element = -1;
-    /// kInput: which of the recipe's inputs. kFilled and kScratch: the storage's size.
-    std::int64_t input_or_bytes = 0;
-    TensorView view;
-    at::Tensor literal;
+  /// Where a replay gets one of the tensors among the arguments.
+  enum class Source : std::uint8_t {
+    kInput,
+    /// A number or an empty tensor, kept as it was.
+    kLiteral,
+    /// Fresh memory, which becomes the first output.
+    kFilled,
+    /// Zeros, which are thrown away.
+    kScratch,
   };
 
-  /// Takes the flags that are in force now.
-  RecordedOp(ManagedDevice& device, const OpSite& site, std::vector<Slot> slots,
-             std::optional<RandomState> random_state, bool writes_input);
+  /// Takes the flags that are in force now. add_tensor must follow for each defined tensor among
+  /// the arguments, in their order.
+  RecordedOp(ManagedDevice& device, const OpSite& site, bool writes_input);
 
+  /// `element` is its place in a list, or -1. For a kInput, `input` is its place in the recipe's.
+  void add_tensor(const at::Tensor& tensor, std::int16_t argument, std::int32_t element,
+                  Source source, std::int32_t input);
+  void set_random_state(const RandomState& state) { random_state_ = state; }
   /// The tensor at this position among all result tensors is the recipe's next output.
   void add_output(std::int32_t position, std::int64_t bytes) {
     outputs_.push_back({position, bytes});
   }
+  /// The recipe's last output is a clone of the first argument, taken before the op writes it.
+  void add_clone_output(std::int64_t bytes) { clone_bytes_ = bytes; }
 
-  std::vector<std::unique_ptr<runtime::Buffer>> replay(
-      std::span<runtime::Buffer* const> inputs) override;
+  runtime::Buffers replay(std::span<runtime::Buffer* const> inputs) override;
 
  private:
+  struct Slot {
+    /// kInput: its place in the recipe's inputs. Otherwise the size of its storage.
+    std::int64_t input_or_bytes;
+    std::int32_t element;
+    std::int16_t argument;
+    std::int16_t rank;
+    Source source;
+    c10::ScalarType type;
+    bool requires_grad;
+    bool is_conjugate;
+    bool is_negative;
+  };
   struct Output {
     std::int32_t position;
     std::int64_t bytes;
   };
-  using Buffers = std::vector<std::unique_ptr<runtime::Buffer>>;
 
-  at::Tensor make_tensor(const Slot& slot, std::span<runtime::Buffer* const> inputs, Buffers& made);
-  Buffers run(std::span<runtime::Buffer* const> inputs);
+  at::Tensor make_tensor(const Slot& slot, const TensorView& view,
+                         std::span<runtime::Buffer* const> inputs, runtime::Buffers& made);
+  torch::jit::Stack make_arguments(std::span<runtime::Buffer* const> inputs,
+                                   runtime::Buffers& made);
+  runtime::Buffers run(std::span<runtime::Buffer* const> inputs);
 
   ManagedDevice& device_;
   c10::OperatorHandle op_;
   const OpTraits& traits_;
-  /// With the tensors taken out.
-  std::vector<c10::IValue> arguments_;
-  std::vector<Slot> slots_;
-  c10::SmallVector<Output, 1> outputs_;
   NumericFlags flags_;
-  std::optional<RandomState> random_state_;
   bool writes_input_;
+  std::optional<RandomState> random_state_;
+  std::int64_t clone_bytes_ = 0;
+  // The inline sizes suit most ops, so that recording one allocates nothing.
+  c10::SmallVector<Output, 1> outputs_;
+  /// With the tensors of the slots taken out.
+  c10::SmallVector<c10::IValue, 5> arguments_;
+  c10::SmallVector<Slot, 3> slots_;
+  /// For each slot in turn: its offset, its sizes and its strides.
+  c10::SmallVector<std::int64_t, 20> geometry_;
 };
 
 }  // namespace ebbtide::torch_ext

@@ -28,9 +28,8 @@ std::int64_t independent_rows(const OpTraits& traits, c10::DispatchKeySet keys,
   return output.numel() / output.size(0) % kAlignedElements == 0 ? output.size(0) : 0;
 }
 
-bool run_in_slices(std::int64_t rows, torch::jit::Stack& stack) {
-  constexpr std::size_t kArguments = 4;
-  const auto arguments = torch::jit::last(stack, kArguments);
+bool run_in_slices(std::int64_t rows, Invocation& call) {
+  const auto arguments = call.arguments;
   const at::Tensor& gradient = arguments[0].toTensor();
   const at::Tensor& output = arguments[1].toTensor();
   const std::int64_t stride = planner::rows_per_slice(rows, output.numel() * output.element_size());
@@ -46,8 +45,7 @@ bool run_in_slices(std::int64_t rows, torch::jit::Stack& stack) {
                                      output.scalar_type());
     }
   }
-  torch::jit::drop(stack, kArguments);
-  stack.emplace_back(std::move(result));
+  call.return_instead({std::move(result)});
   return true;
 }
 

@@ -3,11 +3,9 @@
 // are, so slices along the first dimension give the same bits.
 #pragma once
 
-#include <ATen/core/stack.h>
-
 #include <cstdint>
 
-#include "torch_ext/ops/op_traits.h"
+#include "torch_ext/ops/invocation.h"
 
 namespace ebbtide::torch_ext {
 
@@ -16,6 +14,6 @@ std::int64_t independent_rows(const OpTraits& traits, c10::DispatchKeySet keys,
                               c10::ArrayRef<c10::IValue> arguments);
 
 /// For a call with that many independent rows. Returns whether it has run it.
-bool run_in_slices(std::int64_t rows, torch::jit::Stack& stack);
+bool run_in_slices(std::int64_t rows, Invocation& call);
 
 }  // namespace ebbtide::torch_ext

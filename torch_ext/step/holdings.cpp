@@ -12,30 +12,28 @@ std::int64_t bytes_of(const WeakStorage& weak) {
 
 }  // namespace
 
-bool Holdings::manages(const at::Tensor& tensor) const {
-  return tensor.defined() && tensor.device() == device_.torch_device() && is_plain(tensor) &&
-         tensor.storage().nbytes() > 0;
-}
-
-std::int64_t Holdings::begin_step(const StepTensors& tensors) {
+Holdings::Opening Holdings::begin_step(const StepTensors& tensors) {
   std::erase_if(state_, [](const auto& entry) { return entry.second.expired(); });
-  std::int64_t gone_bytes = 0;
+  Opening opening;
   std::erase_if(weights_, [&](const auto& entry) {
-    if (entry.second.storage.expired()) gone_bytes += entry.second.found_bytes;
+    if (entry.second.storage.expired()) opening.gone_bytes += entry.second.found_bytes;
     return !entry.second.is_used || entry.second.storage.expired();
   });
+  for (auto& entry : weights_) entry.second.is_used = false;
   offered_states_ = tensors.optimizer_states;
-  for (auto& [identity, weight] : weights_) {
-    weight.is_used = false;
-    if (auto storage = weight.storage.lock()) device_.charge(c10::Storage(std::move(storage)));
-    charge_state_of(identity);
-  }
   for (const auto& entry : state_) {
     if (auto storage = entry.second.lock()) device_.charge(c10::Storage(std::move(storage)));
   }
-  for (const at::Tensor& weight : tensors.weights) add_weight(weight);
-  for (auto& entry : weights_) entry.second.found_bytes = 0;
-  return gone_bytes;
+  for (const at::Tensor& weight : tensors.weights) {
+    opening.gradient_bytes += add_weight(weight).gradient_bytes;
+  }
+  for (auto& [identity, weight] : weights_) {
+    weight.found_bytes = 0;
+    if (weight.is_used) continue;
+    if (auto storage = weight.storage.lock()) device_.charge(c10::Storage(std::move(storage)));
+    charge_state_of(identity);
+  }
+  return opening;
 }
 
 std::int64_t Holdings::charge_state_of(const void* weight) {
@@ -55,16 +53,18 @@ std::int64_t Holdings::charge_state_of(const void* weight) {
 
 Holdings::Charge Holdings::add_weight(const at::Tensor& weight) {
   if (!manages(weight)) return {};
-  const std::int64_t bytes =
-      device_.charge(weight.storage()) + charge_state_of(identity_of(weight));
   Weight& known =
       weights_.try_emplace(identity_of(weight), Weight{weight.storage().getWeakStorageImpl()})
           .first->second;
   known.is_trained = weight.requires_grad();
-  known.is_used = true;
-  known.found_bytes += bytes;
-  const bool has_gradient = weight.is_leaf() && manages(weight.grad());
-  return {bytes + (has_gradient ? device_.charge(weight.grad().storage()) : 0), bytes};
+  Charge charge{device_.charge(weight.storage())};
+  if (!std::exchange(known.is_used, true)) charge.bytes += charge_state_of(identity_of(weight));
+  known.found_bytes += charge.remembered_bytes = charge.bytes;
+  if (weight.is_leaf() && manages(weight.grad())) {
+    charge.bytes += device_.charge(weight.grad().storage());
+    charge.gradient_bytes = static_cast<std::int64_t>(weight.grad().storage().nbytes());
+  }
+  return charge;
 }
 
 Holdings::Totals Holdings::totals() const {

@@ -17,7 +17,7 @@ struct StepTensors {
   /// Parameters and buffers.
   std::vector<at::Tensor> weights;
   std::vector<at::Tensor> inputs;
-  /// Other models' may be among them.
+  /// The states of other models may be among them.
   std::vector<std::shared_ptr<OptimizerState>> optimizer_states;
   /// Weights may be freed and gathered again in mid-step, as FSDP does.
   bool is_sharded = false;
@@ -29,9 +29,18 @@ class Holdings {
  public:
   struct Totals {
     std::int64_t weight_bytes = 0;
-    /// Once backward has made them all.
+    /// What they will take once backward has made them all.
     std::int64_t gradient_bytes = 0;
     std::int64_t optimizer_bytes = 0;
+  };
+
+  /// What a step finds as it opens.
+  struct Opening {
+    /// Of what the last step found and has gone since, such as an input that needs gradients. This
+    /// step will probably find its like.
+    std::int64_t gone_bytes = 0;
+    /// Of the gradients that the given weights have already.
+    std::int64_t gradient_bytes = 0;
   };
 
   /// What a call added to the account.
@@ -39,14 +48,14 @@ class Holdings {
     std::int64_t bytes = 0;
     /// Gradients are new each step, so they cannot be remembered.
     std::int64_t remembered_bytes = 0;
+    /// The size of the weight's gradient, charged now or before.
+    std::int64_t gradient_bytes = 0;
   };
 
   explicit Holdings(ManagedDevice& device) : device_(device) {}
 
   /// Charges what earlier steps found and is still alive. Call after ManagedDevice::begin_step.
-  /// Returns the bytes of what the last step found and has gone since, such as an input that needs
-  /// gradients: this step will probably find its like.
-  std::int64_t begin_step(const StepTensors& tensors);
+  Opening begin_step(const StepTensors& tensors);
   /// Charges a weight with its gradient and state.
   Charge add_weight(const at::Tensor& weight);
   void add_state(const WeakStorage& state) {
@@ -55,14 +64,18 @@ class Holdings {
 
   [[nodiscard]] bool is_weight(const void* identity) const { return weights_.contains(identity); }
   [[nodiscard]] Totals totals() const;
-  [[nodiscard]] bool manages(const at::Tensor& tensor) const;
+  /// Whether the tensor's storage can be a value: it is plain, on the device, and not empty.
+  [[nodiscard]] bool manages(const at::Tensor& tensor) const {
+    return tensor.defined() && is_plain(tensor) && tensor.device() == device_.torch_device() &&
+           tensor.storage().nbytes() > 0;
+  }
 
  private:
   struct Weight {
     WeakStorage storage;
     bool is_trained = false;
     bool is_used = false;
-    /// Charged in the middle of the step.
+    /// What was charged for it in the middle of the step.
     std::int64_t found_bytes = 0;
   };
 

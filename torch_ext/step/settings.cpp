@@ -59,12 +59,4 @@ Settings::Settings(const Options& options)
   }
 }
 
-Settings Settings::for_tracing(planner::DeviceKind kind) {
-  // No value is then small enough for its release to be noticed late.
-  Settings settings({.budget = 1, .host_budget = 0});
-  settings.is_disabled = false;
-  settings.traced_kind = kind;
-  return settings;
-}
-
 }  // namespace ebbtide::torch_ext

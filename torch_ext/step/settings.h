@@ -2,12 +2,13 @@
 
 #include <ebbtide/options.h>
 
+#include <functional>
 #include <memory>
 #include <optional>
 
 #include "planner/saved_plan.h"
 #include "planner/size.h"
-#include "planner/step.h"
+#include "torch_ext/device/managed_device.h"
 
 namespace ebbtide::torch_ext {
 
@@ -17,7 +18,6 @@ using planner::Size;
 struct Settings {
   /// Throws std::invalid_argument, naming the option, or std::filesystem::filesystem_error.
   explicit Settings(const Options& options);
-  static Settings for_tracing(planner::DeviceKind kind);
 
   std::optional<Size> budget;
   std::optional<Size> host_budget;
@@ -26,8 +26,8 @@ struct Settings {
   /// By EBBTIDE_DISABLE: steps run as if there were no runtime.
   bool is_disabled;
   std::shared_ptr<const planner::SavedPlan> saved_plan;
-  /// Steps run on the meta device, which stands in for this kind.
-  std::optional<planner::DeviceKind> traced_kind;
+  /// Set for a trace, whose steps run on the meta device whatever their tensors' devices.
+  std::function<std::unique_ptr<ManagedDevice>()> make_traced_device;
 };
 
 }  // namespace ebbtide::torch_ext

@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <vector>
 
 #include "torch_ext/step/holdings.h"
@@ -16,15 +17,17 @@ class StateFinder {
   explicit StateFinder(Holdings& holdings) : holdings_(holdings) {}
 
   void start() { is_watching_ = true; }
-  /// For each op outside backward. Watching ends when gradients come back on after an update.
+  /// Call it for each op outside backward. Watching ends when gradients come back on after an
+  /// update.
   void observe(c10::ArrayRef<at::Tensor> arguments, c10::ArrayRef<at::Tensor> written);
   void stop();
+  /// Any thread may ask this, with no lock.
   [[nodiscard]] bool is_watching() const { return is_watching_; }
 
  private:
   Holdings& holdings_;
   std::vector<WeakStorage> recently_written_;
-  bool is_watching_ = false;
+  std::atomic<bool> is_watching_ = false;
   bool has_seen_update_ = false;
 };
 

@@ -9,13 +9,13 @@
 #include <vector>
 
 #include "planner/step.h"
-#include "runtime/record/recorder.h"
+#include "runtime/record/recording.h"
 
 namespace ebbtide::torch_ext {
 
-/// By runtime::OpDetail::owner.
+/// The names of modules, by runtime::OpDetail::owner.
 using ModuleNames = std::unordered_map<std::uintptr_t, std::string>;
-/// As named_parameters() gives them.
+/// Weights with their names, as named_parameters() gives them.
 using NamedWeights = std::vector<std::pair<std::string, at::Tensor>>;
 
 inline constexpr const char* kNoGraphYet =

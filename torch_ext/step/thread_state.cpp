@@ -59,9 +59,9 @@ bool is_capturing() {
 ThreadState* ThreadState::find() {
   if (!has_slots && !is_capturing()) return nullptr;
   Slots& here = slots();
+  if (here.own && here.own->is_busy()) return here.own.get();
   // Backward hands its caller's key set to the device thread, but nothing else of ours.
   if (!is_capturing() || !is_in_backward()) return here.own.get();
-  if (here.own && here.own->is_busy()) return here.own.get();
   // A node that was made in backward names this thread, and belongs to the graph it last ran.
   const std::optional<std::uint64_t> owner = forward_thread_id();
   if (owner && *owner != this_thread_id() && *owner != here.borrowed_from) {
@@ -73,11 +73,6 @@ ThreadState* ThreadState::find() {
     }
   }
   return here.borrowed_from != 0 ? here.borrowed.get() : here.own.get();
-}
-
-bool ThreadState::is_busy() {
-  const std::lock_guard lock(mutex_);
-  return scope != nullptr || !sessions_.empty();
 }
 
 ThreadState& ThreadState::find_or_make() {
@@ -92,13 +87,15 @@ ThreadState& ThreadState::find_or_make() {
 
 ThreadState::Sessions ThreadState::settle() {
   std::unique_lock lock(mutex_);
-  Sessions sessions = sessions_;
+  Sessions sessions;
+  for (const auto& session : sessions_) sessions.push_back(session);
   lock.unlock();
-  const auto is_done = [](const auto& session) { return !session->is_watching(); };
+  const auto is_done = [](const auto& session) { return !session->is_active(); };
   for (const auto& session : sessions) session->settle();
   if (std::ranges::none_of(sessions, is_done)) return sessions;
   lock.lock();
   sessions_.erase(std::remove_if(sessions_.begin(), sessions_.end(), is_done), sessions_.end());
+  newest_ = sessions_.empty() ? nullptr : sessions_.back().get();
   // The last reference to a session must not go under the lock.
   const Sessions done = std::exchange(sessions, sessions_);
   lock.unlock();
@@ -106,13 +103,14 @@ ThreadState::Sessions ThreadState::settle() {
 }
 
 void ThreadState::make_current(const std::shared_ptr<Session>& session) {
+  if (newest_ == session.get()) return;
   const std::lock_guard lock(mutex_);
-  if (!sessions_.empty() && sessions_.back() == session) return;
+  newest_ = session.get();
   sessions_.erase(std::remove(sessions_.begin(), sessions_.end(), session), sessions_.end());
   sessions_.push_back(session);
 }
 
-bool ThreadState::shed_for(const Session* asker, std::int64_t bytes) {
+bool ThreadState::evict_for(const Session* asker, std::int64_t bytes) {
   // On the CPU each session has an account of its own.
   if (asker == nullptr || asker->device().torch_device().is_cpu()) return false;
   std::unique_lock lock(mutex_);
@@ -121,7 +119,7 @@ bool ThreadState::shed_for(const Session* asker, std::int64_t bytes) {
   return std::ranges::any_of(sessions, [&](const auto& other) {
     if (other->device().torch_device() != asker->device().torch_device()) return false;
     const Session::Lock other_lock(*other, std::try_to_lock);
-    return other_lock.is_outermost() && other->engine().shed(bytes);
+    return other_lock.is_outermost() && other->engine().evict(bytes);
   });
 }
 

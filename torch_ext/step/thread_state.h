@@ -2,6 +2,7 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -10,9 +11,20 @@
 
 namespace ebbtide::torch_ext {
 
-class Scope;
+/// A call into a wrapped model, or the body of Runtime::step().
+class OpenScope {
+ public:
+  /// Opens the step, if these arguments of an op are enough to tell which device it is on.
+  virtual void open_for(c10::ArrayRef<at::Tensor> tensors) = 0;
 
-/// The sessions that watch one thread's ops. Autograd's device threads borrow it in backward.
+  /// It has not opened or joined a step yet.
+  bool is_pending = true;
+
+ protected:
+  virtual ~OpenScope() = default;
+};
+
+/// The sessions that see one thread's ops. Autograd's device threads borrow it in backward.
 class ThreadState {
  public:
   using Sessions = c10::SmallVector<std::shared_ptr<Session>, 2>;
@@ -21,21 +33,23 @@ class ThreadState {
   static ThreadState* find();
   static ThreadState& find_or_make();
 
-  /// Ends steps that are over, and returns the sessions that still watch. The last of them is the
-  /// one that was entered or unpacked from last; it alone records ops and takes saves.
+  /// Ends steps that are over, and returns the sessions that are still active. The last of them is
+  /// the one that was entered or unpacked from last; it alone records ops and takes saves.
   Sessions settle();
   void make_current(const std::shared_ptr<Session>& session);
   /// Evicts from the sessions that share the asker's accelerator.
-  bool shed_for(const Session* asker, std::int64_t bytes);
+  bool evict_for(const Session* asker, std::int64_t bytes);
 
   /// The outermost open scope. Only the thread that runs the forward touches it.
-  Scope* scope = nullptr;
+  OpenScope* scope = nullptr;
 
  private:
-  bool is_busy();
+  [[nodiscard]] bool is_busy() const { return scope != nullptr || newest_ != nullptr; }
 
   std::mutex mutex_;
   Sessions sessions_;
+  /// The last of the sessions, to compare with without the lock.
+  std::atomic<const Session*> newest_ = nullptr;
 };
 
 }  // namespace ebbtide::torch_ext

@@ -1,7 +1,8 @@
+#include "torch_ext/trace/shape_device.h"
+
 #include <algorithm>
 #include <cmath>
 
-#include "torch_ext/device/managed_device.h"
 #include "torch_ext/trace/workspace.h"
 
 namespace ebbtide::torch_ext {
@@ -15,8 +16,8 @@ class ShapeDevice final : public ManagedDevice {
   [[nodiscard]] planner::DeviceKind kind() const override { return kind_; }
   std::int64_t total_bytes() override { return 0; }
   std::int64_t default_budget_bytes() override { return 0; }
-  std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& /*settings*/,
-                                                          const runtime::Warn& /*warn*/) override {
+  std::unique_ptr<runtime::TransferBackend> make_transfer(
+      std::optional<double> /*bytes_per_second*/, const runtime::Warn& /*warn*/) override {
     return nullptr;
   }
 

@@ -6,14 +6,21 @@
 
 #include "torch_ext/step/thread_state.h"
 #include "torch_ext/trace/kernel_choices.h"
+#include "torch_ext/trace/shape_device.h"
 
 namespace ebbtide::torch_ext {
 namespace {
 
-thread_local Tracer* current_tracer = nullptr;
-
 // cuBLAS takes a workspace from the allocator for each thread: forward's, and backward's.
 constexpr std::int64_t kCublasBytes = 2 * ((std::int64_t{8} << 20) + (128 << 10));
+
+Settings tracing_settings(planner::DeviceKind kind) {
+  // With this budget, no value is small enough for its release to be noticed late.
+  Settings settings({.budget = 1, .host_budget = 0});
+  settings.is_disabled = false;
+  settings.make_traced_device = [kind] { return make_shape_device(kind); };
+  return settings;
+}
 
 std::int64_t distinct_bytes(const std::vector<at::Tensor>& tensors) {
   std::unordered_set<const void*> seen;
@@ -48,12 +55,12 @@ Tracer::Tracer(planner::DeviceKind kind, StepTensors tensors)
     : kind_(kind),
       weight_bytes_(distinct_bytes(tensors.weights)),
       input_bytes_(distinct_bytes(tensors.inputs)),
-      core_(std::make_shared<RuntimeCore>(Settings::for_tracing(kind))) {
+      core_(std::make_shared<RuntimeCore>(tracing_settings(kind))) {
   TORCH_CHECK(ThreadState::find_or_make().scope == nullptr,
               "ebbtide: a model cannot be traced inside a step, or inside another trace");
   scope_.emplace(core_, std::move(tensors), true);
   scope_->open_for({});
-  current_tracer = this;
+  set_current(this);
 }
 
 Tracer::~Tracer() {
@@ -62,12 +69,8 @@ Tracer::~Tracer() {
 }
 
 void Tracer::stop() {
-  if (current_tracer == this) current_tracer = nullptr;
+  if (current() == this) set_current(nullptr);
   scope_.reset();
-}
-
-Tracer* Tracer::current() {
-  return current_tracer;
 }
 
 void Tracer::set_module(const std::string& name) {
@@ -87,7 +90,7 @@ planner::Step Tracer::finish(const NamedWeights& weights) {
   stop();
   session->close();
   names_.merge(modules_of(weights));
-  planner::Step step = to_step(session->last_known_step().recording, names_);
+  planner::Step step = to_step(session->last_recorded_step().recording, names_);
   const auto multiplies = [](const planner::OpNote& note) { return note.work.flops > 0; };
   const bool has_cublas =
       kind_ == planner::DeviceKind::kCuda && std::ranges::any_of(step.op_notes, multiplies);

@@ -5,7 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "torch_ext/api/runtime_core.h"
+#include "torch_ext/api/scope.h"
+#include "torch_ext/capture/stand_in.h"
 #include "torch_ext/step/step_export.h"
 #include "torch_ext/trace/autocast_rules.h"
 
@@ -19,25 +20,20 @@ struct Update {
 
 /// Records what this thread runs on the meta device, as another device would run it. It is the
 /// runtime's own capture, so the graph has the runtime's own view of what can be recomputed.
-class Tracer {
+class Tracer final : public StandIn {
  public:
   /// Throws c10::Error inside a step.
   Tracer(planner::DeviceKind kind, StepTensors tensors);
   Tracer(const Tracer&) = delete;
   Tracer& operator=(const Tracer&) = delete;
-  ~Tracer();
+  ~Tracer() override;
 
-  /// Null if this thread is not tracing.
-  static Tracer* current();
-
-  /// Of the forward ops from now on.
+  /// Names the module of the forward ops from now on.
   void set_module(const std::string& name);
-  [[nodiscard]] std::uintptr_t module() const { return module_; }
-  /// Runs the op as the other device would, if that is not how the meta device does. Returns
-  /// whether it did.
-  bool run_in_its_place(const c10::OperatorHandle& op, torch::jit::Stack& stack);
+  [[nodiscard]] std::uintptr_t module() const override { return module_; }
+  bool run_in_its_place(const c10::OperatorHandle& op, torch::jit::Stack& stack) override;
 
-  /// Ends the trace. Once only.
+  /// Ends the trace. It may be called only once.
   planner::Step finish(const NamedWeights& weights);
 
  private:

@@ -19,13 +19,15 @@ using ReadTimes = std::function<bool(std::span<double> op_seconds, bool may_wait
 class WarmTimes {
  public:
   [[nodiscard]] bool wants_step() const { return std::ssize(steps_) < kSteps; }
-  void add_step(const planner::Graph& graph, ReadTimes read);
+  /// `read` completes the times later, once the device has them.
+  void add_step(std::vector<double> op_seconds, ReadTimes read);
   /// Collects what the device has finished, with `stall_seconds` of a recent step. Never waits.
   /// Returns whether all steps are in.
   bool poll(double stall_seconds);
 
-  /// Both need all steps to be in. Each op gets its median.
-  void apply_to(planner::Graph& graph) const;
+  // These two need all steps to be in.
+
+  [[nodiscard]] std::vector<double> median_op_seconds() const;
   /// The lowest seen, since noise only adds to it.
   [[nodiscard]] double stall_seconds() const { return stall_seconds_; }
 

@@ -1,21 +1,12 @@
-#include "runtime/plans/warm_times.h"
+#include "runtime/record/warm_times.h"
 
 #include <array>
 #include <utility>
 
 namespace ebbtide::runtime {
-namespace {
 
-std::vector<double> op_seconds_of(const planner::Graph& graph) {
-  std::vector<double> seconds(graph.ops.size());
-  std::ranges::transform(graph.ops, seconds.begin(), &planner::Op::seconds);
-  return seconds;
-}
-
-}  // namespace
-
-void WarmTimes::add_step(const planner::Graph& graph, ReadTimes read) {
-  steps_.push_back({op_seconds_of(graph), std::move(read)});
+void WarmTimes::add_step(std::vector<double> op_seconds, ReadTimes read) {
+  steps_.push_back({std::move(op_seconds), std::move(read)});
 }
 
 bool WarmTimes::poll(double stall_seconds) {
@@ -28,18 +19,21 @@ bool WarmTimes::poll(double stall_seconds) {
   return !wants_step();
 }
 
-void WarmTimes::apply_to(planner::Graph& graph) const {
-  for (std::size_t op = 0; op < graph.ops.size(); ++op) {
+std::vector<double> WarmTimes::median_op_seconds() const {
+  std::vector<double> medians(steps_.front().op_seconds.size());
+  for (std::size_t op = 0; op < medians.size(); ++op) {
     std::array<double, kSteps> seconds{};
     std::ranges::transform(steps_, seconds.begin(),
                            [&](const Step& step) { return step.op_seconds.at(op); });
     std::ranges::sort(seconds);
-    graph.ops[op].seconds = seconds[kSteps / 2];
+    medians[op] = seconds[kSteps / 2];
   }
+  return medians;
 }
 
 void complete_times(planner::Graph& graph, const ReadTimes& read) {
-  std::vector<double> seconds = op_seconds_of(graph);
+  std::vector<double> seconds(graph.ops.size());
+  std::ranges::transform(graph.ops, seconds.begin(), &planner::Op::seconds);
   read(seconds, true);
   for (std::size_t op = 0; op < graph.ops.size(); ++op) graph.ops[op].seconds = seconds[op];
 }

@@ -1,0 +1,40 @@
+#include "runtime/execute/program.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace ebbtide::runtime {
+
+Program::Program(Signature signature, const planner::Graph& graph, planner::Plan plan,
+                 bool is_ample)
+    : plan(std::move(plan)),
+      is_ample(is_ample),
+      expected(std::move(signature)),
+      instructions(expected.ops.size() + 1),
+      is_held(graph.values.size()) {
+  for (const planner::ValueId id : this->plan.held) is_held[id] = true;
+
+  std::vector<std::pair<planner::OpId, planner::ValueId>> released_before;
+  for (planner::ValueId id = 0; id < graph.value_count(); ++id) {
+    for (const planner::Span& span : graph.values[id].spans) {
+      if (span.last != graph.values[id].overwritten_by)
+        released_before.emplace_back(span.last + 1, id);
+    }
+  }
+  std::ranges::sort(released_before);
+
+  auto next = released_before.begin();
+  for (planner::OpId op = 0; op < expected.op_count(); ++op) {
+    instructions[op].seconds = graph.ops[op].seconds;
+    instructions[op].running_bytes = graph.ops[op].workspace_bytes;
+    for (const planner::ValueId id : graph.ops[op].outputs) {
+      instructions[op].running_bytes += graph.values[id].bytes;
+    }
+    for (; next != released_before.end() && next->first == op; ++next) {
+      releases.push_back(next->second);
+    }
+    instructions[op + 1].first_release = static_cast<std::int32_t>(releases.size());
+  }
+}
+
+}  // namespace ebbtide::runtime

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/execute/budget_keeper.h"
+
+namespace ebbtide::runtime {
+
+/// The half of the online policy that brings values back to the device, making room as it goes.
+/// Each function may throw OverBudget, or std::runtime_error for a value that has been lost.
+class Rematerializer {
+ public:
+  Rematerializer(Device& device, Residency& residency, WriteGuard& guard, Evictor& evictor,
+                 BudgetKeeper& keeper)
+      : device_(device), residency_(residency), guard_(guard), evictor_(evictor), keeper_(keeper) {}
+
+  /// Puts the value on the device, ready to read. It must be needed (Value::is_needed).
+  void materialize(Value& value);
+  /// Runs one recipe, getting first whatever inputs are missing. Outputs that nothing wants are
+  /// freed at once.
+  void replay(Recipe& recipe, bool may_consume_input);
+  /// Starts the copy of a value that is on the host only.
+  void fetch(Value& value);
+
+ private:
+  std::vector<Recipe*> missing_recipes(Value& value);
+  void cache_shared_inputs(const Recipe& recipe, const std::vector<Recipe*>& chain);
+
+  Device& device_;
+  Residency& residency_;
+  WriteGuard& guard_;
+  Evictor& evictor_;
+  BudgetKeeper& keeper_;
+};
+
+}  // namespace ebbtide::runtime

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "torch_ext/api/runtime_core.h"
+#include "torch_ext/step/thread_state.h"
+
+namespace ebbtide::torch_ext {
+
+/// A call into a wrapped model, or the body of Runtime::step(). Nothing happens until its first
+/// op. Inside another scope it only adds its weights to that one: the outer budget rules.
+class Scope final : public OpenScope {
+ public:
+  Scope(std::shared_ptr<RuntimeCore> core, StepTensors tensors, bool is_explicit);
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope() override;
+
+  /// Call it if the scope is being left by an exception.
+  void fail() { has_failed_ = true; }
+
+  void open_for(c10::ArrayRef<at::Tensor> tensors) override;
+
+ private:
+  [[nodiscard]] std::optional<c10::Device> choose_device(c10::ArrayRef<at::Tensor> tensors) const;
+
+  std::shared_ptr<RuntimeCore> core_;
+  StepTensors tensors_;
+  bool is_explicit_;
+  ThreadState* thread_;
+  int fork_count_;
+  std::shared_ptr<Session> session_;
+  bool has_failed_ = false;
+};
+
+}  // namespace ebbtide::torch_ext

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <utility>
+
+namespace ebbtide::torch_ext {
+
+/// Follows an optimizer's update, which may run inside its step or after that has closed. Its
+/// memory counts towards that step's peak either way.
+class UpdateMeter {
+ public:
+  void begin_step() { expected_peak_bytes_ = std::exchange(peak_bytes_, 0); }
+
+  /// Both take the step's peak so far. The second returns whether the update has raised it.
+  void begin(std::int64_t step_peak_bytes) {
+    earlier_peak_bytes_ = step_peak_bytes;
+    is_running_ = true;
+  }
+  bool end(std::int64_t step_peak_bytes) {
+    is_running_ = false;
+    if (step_peak_bytes <= earlier_peak_bytes_) return false;
+    peak_bytes_ = step_peak_bytes;
+    return true;
+  }
+
+  /// Any thread may ask this, with no lock.
+  [[nodiscard]] bool is_running() const { return is_running_; }
+  /// The peak of the step before, if its update set that; otherwise 0.
+  [[nodiscard]] std::int64_t expected_peak_bytes() const { return expected_peak_bytes_; }
+
+ private:
+  std::atomic<bool> is_running_ = false;
+  std::int64_t earlier_peak_bytes_ = 0;
+  std::int64_t peak_bytes_ = 0;
+  std::int64_t expected_peak_bytes_ = 0;
+};
+
+}  // namespace ebbtide::torch_ext
