@@ -1,4 +1,4 @@
-"""What Ebbtide costs apart from its plans: an ample budget, the first step, and many ops."""
+"""What Ebbtide costs apart from its plans: an ample budget, the first step, short and many ops."""
 
 import argparse
 import ctypes
@@ -12,15 +12,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from measure import Trainer
-from paired import MODELS, ROUNDS, keep_freed_memory, median_ratios, warmed_up
+from paired import ROUNDS, TIMED_MODELS, keep_freed_memory, median_ratios, warmed_up
 from workloads import WORKLOADS, Workload
+from workloads.llama import NarrowLlama
 from workloads.per_sample import PerSampleLoop
 
 AMPLE = {"budget": "16GiB"}
 
 
 def just_enough(make: Callable[[], Workload]) -> dict[str, int]:
-    """Nothing is evicted, but there is too little to spare for the step to coast."""
+    """Nothing is evicted, but there is too little to spare for the step to be only watched."""
     return {"budget": int(1.25 * Trainer(make).run(2).peak_bytes[-1])}
 
 
@@ -38,7 +39,7 @@ def heap_bytes() -> int:
 
 def ample(rounds: int) -> None:
     makers: dict[str, Callable[[], Workload]]
-    makers = {model: functools.partial(WORKLOADS[name]) for model, name in MODELS.items()}
+    makers = {model: functools.partial(WORKLOADS[name]) for model, name in TIMED_MODELS.items()}
     makers["per-sample loop, 2,000 rows"] = functools.partial(PerSampleLoop, "full")
     for model, make in makers.items():
         budgets: dict[str, dict[str, Any] | None]
@@ -49,7 +50,7 @@ def ample(rounds: int) -> None:
 
 
 def first_step(rounds: int) -> None:
-    for model, name in MODELS.items():
+    for model, name in TIMED_MODELS.items():
         checkpointed = Trainer(WORKLOADS[name])
         checkpointed.workload.checkpoint_blocks()
         options = {"budget": checkpointed.run(2).peak_bytes[-1]}
@@ -97,11 +98,30 @@ class OpCounter(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def count_ops(workload: PerSampleLoop) -> int:
+def count_ops(workload: Workload) -> int:
     batch, counter = workload.make_batch(0), OpCounter()
     with counter:
         workload.loss(batch).backward()
     return counter.count
+
+
+def short_ops(rounds: int) -> None:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    tight = {"budget": int(0.9 * Trainer(NarrowLlama).run(2).peak_bytes[-1])}
+    plain = warmed_up(Trainer(NarrowLlama))
+    steps = {
+        "planned": warmed_up(Trainer(NarrowLlama, tight)),
+        "watched": warmed_up(Trainer(NarrowLlama, AMPLE)),
+    }
+    ops = count_ops(NarrowLlama())
+    op_microseconds = statistics.median(plain() for _ in range(rounds)) / ops * 1e6
+    for name, ratio in median_ratios(plain, steps, 3 * rounds).items():
+        print(
+            f"short ops, {name}: {ratio:.2f} times plain; {ops:,} ops of "
+            f"{op_microseconds:.1f} µs take {(ratio - 1) * op_microseconds:.1f} µs more"
+        )
+    torch.set_num_threads(threads)
 
 
 def scaling(rounds: int) -> None:
@@ -118,7 +138,7 @@ def scaling(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"ample": ample, "first-step": first_step, "scaling": scaling}
+    parts = {"ample": ample, "first-step": first_step, "short-ops": short_ops, "scaling": scaling}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=ROUNDS)

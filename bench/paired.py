@@ -16,6 +16,8 @@ MODELS = {
     "BigGAN": "biggan-g",
     "Marian": "marian-longest",
 }
+# Its step is an update with four micro-batches.
+TIMED_MODELS = MODELS | {"Llama": "llama"}
 # Enough for Ebbtide to learn, plan, and tune the plan to warm times.
 WARM_UP_STEPS = 6
 

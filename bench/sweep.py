@@ -13,7 +13,7 @@ import torch
 
 import ebbtide
 from measure import Trainer
-from paired import MODELS, ROUNDS, keep_freed_memory, median_ratios, warmed_up
+from paired import ROUNDS, TIMED_MODELS, keep_freed_memory, median_ratios, warmed_up
 from peers import Peer, peers
 from sweep_report import EACH_BLOCK, OFFLOAD, RECOMPUTE, Point, plot, print_tables
 from workloads import WORKLOADS, Workload
@@ -81,8 +81,10 @@ class Field:
         for name, seconds in stalls.items():
             stats, point = self._trainers[name].stats(), self.points[name]
             point.budget_share = int(name.split(": ")[1]) / self.plain_bytes
-            point.predicted_extra = stats.predicted_extra_seconds / plain_seconds
-            point.least_extra = stats.least_extra_seconds / plain_seconds
+            # The stats are of the last micro-batch.
+            step_seconds = plain_seconds / self._trainers[name].workload.micro_batches
+            point.predicted_extra = stats.predicted_extra_seconds / step_seconds
+            point.least_extra = stats.least_extra_seconds / step_seconds
             point.stall_seconds = statistics.median(seconds)
             point.offloaded_bytes = stats.offloaded_bytes
         return list(self.points.values())
@@ -125,7 +127,7 @@ def sweep(make: Callable[[], Workload], arguments: argparse.Namespace) -> list[P
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=TIMED_MODELS, default=list(TIMED_MODELS))
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--size", choices=["tiny", "small", "full"], default="small")
     parser.add_argument(
@@ -147,7 +149,7 @@ def main() -> None:
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for model in arguments.models:
         print(model, flush=True)
-        workload = WORKLOADS[MODELS[model]]
+        workload = WORKLOADS[TIMED_MODELS[model]]
         make = functools.partial(workload, arguments.size, device=arguments.device)
         results[model] = sweep(make, arguments)
         text = json.dumps(results, default=dataclasses.asdict, indent=1)

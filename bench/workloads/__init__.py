@@ -3,6 +3,7 @@
 from workloads.base import Size, Workload
 from workloads.bert import Bert, BertSdpa
 from workloads.biggan import BigGan, BigGanGeneratorStep
+from workloads.llama import Llama
 from workloads.marian import LongestMarian, Marian
 from workloads.per_sample import PerSampleLoop
 from workloads.randla import RandLa
@@ -13,6 +14,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "bert-sdpa": BertSdpa,
     "biggan": BigGan,
     "biggan-g": BigGanGeneratorStep,
+    "llama": Llama,
     "marian": Marian,
     "marian-longest": LongestMarian,
     "per-sample": PerSampleLoop,

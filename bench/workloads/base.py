@@ -39,9 +39,11 @@ class Workload(ABC):
     Attributes:
         model: Holds every weight. Wrapping it covers the step only if `is_one_call` is true;
             otherwise the step needs a `Runtime`.
+        micro_batches: How many of Ebbtide's steps one `train_step` makes.
     """
 
     is_one_call = True
+    micro_batches = 1
     model: nn.Module
     optimizers: list[torch.optim.Optimizer]
 

@@ -4,7 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 import transformers
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 
@@ -35,6 +38,33 @@ def small_bert(tmp_path):
     )
     transformers.BertModel(config).save_pretrained(tmp_path)
     return str(tmp_path)
+
+
+@pytest.fixture
+def small_llama(tmp_path):
+    words = tokenizers.models.WordLevel({"?": 0, "the": 1, "a": 2, "is": 3, "of": 4, ".": 5}, "?")
+    tokenizer = tokenizers.Tokenizer(words)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=".")
+    wrapped.save_pretrained(tmp_path)
+    config = transformers.LlamaConfig(
+        vocab_size=6,
+        hidden_size=32,
+        num_hidden_layers=6,
+        num_attention_heads=2,
+        intermediate_size=128,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def test_the_language_model_example_is_exact_at_the_peak_of_the_flag(small_llama):
+    output = run("bench/causal_lm.py", "--model", small_llama, "--rounds", "1")
+    plain_mib, flag_mib, ours_mib = map(float, re.findall(r"([\d.]+) MiB", output))
+    assert ours_mib <= flag_mib < plain_mib / 2
+    assert "weights against the plain run: identical" in output
+    output = run("examples/finetune_causal_lm.py", "--model", small_llama, "--budget", "8MiB")
+    assert int(re.search(r"recomputed_ops=(\d+)", output)[1]) > 0
 
 
 def test_the_bert_example_gives_the_same_losses_in_half_the_memory(small_bert):
