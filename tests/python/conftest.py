@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -26,6 +27,9 @@ def pytest_addoption(parser):
         "--pretrained", action="store_true", help="download the hub's models, in their full size"
     )
     parser.addoption(
+        "--quick", action="store_true", help="only one case of each test, and none that is slow"
+    )
+    parser.addoption(
         "--rebuild", action="store_true", help="also the tests that build Ebbtide anew"
     )
 
@@ -43,6 +47,17 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[i for i in items if not is_for_this_device(i)])
     items[:] = filter(is_for_this_device, items)
+    if config.option.quick:
+        quick = one_case_of_each(item for item in items if not item.get_closest_marker("slow"))
+        config.hook.pytest_deselected(items=[item for item in items if item not in quick])
+        items[:] = quick
+
+
+def one_case_of_each(items):
+    """Successive tests take successive cases, so that recomputation and offload both get some."""
+    tests = itertools.groupby(items, key=lambda item: (item.path, item.originalname))
+    cases_by_test = [list(cases) for _, cases in tests]
+    return [cases[at % len(cases)] for at, cases in enumerate(cases_by_test)]
 
 
 @pytest.fixture(params=list(harness.MODES))

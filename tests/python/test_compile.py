@@ -20,7 +20,7 @@ from harness import (
     tower,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?!ebbtide)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?!ebbtide)")]
 
 
 @pytest.fixture(autouse=True)

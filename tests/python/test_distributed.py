@@ -14,6 +14,8 @@ import ebbtide
 from distributed_ranks import SCENARIOS, STEPS
 from harness import MODES, RECOMPUTE, batch, plain_step, tight, tower
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

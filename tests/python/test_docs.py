@@ -19,7 +19,7 @@ from ebbtide._command import main
 from harness import WIDTH, batch, tower
 from hub_models import gpt2, tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?!ebbtide)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?!ebbtide)")]
 
 
 class Task(lightning.LightningModule):

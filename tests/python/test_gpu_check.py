@@ -7,6 +7,8 @@ import pytest
 from capped_card.batch_search import Bracket, search_batch
 from capped_card.card import Timeline
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).parents[2] / "scripts" / "gpu-check"
 
 

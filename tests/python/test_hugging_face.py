@@ -16,7 +16,7 @@ from hub_models import HUB_MODELS, gpt2, tokens
 from measure import PeakMeter, digest, storage_bytes, training_state, weights_of
 
 CPU = torch.device("cpu")
-pytestmark = pytest.mark.filterwarnings("ignore:(?!ebbtide)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?!ebbtide)")]
 
 
 def step_on(make_inputs):

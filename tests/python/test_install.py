@@ -10,6 +10,8 @@ import torch
 
 from doc_samples import PAGES, ROOT, samples
 
+pytestmark = pytest.mark.slow
+
 BUILD = ROOT / os.environ.get("EBBTIDE_BUILD_DIR", "build/main")
 
 

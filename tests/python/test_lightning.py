@@ -11,7 +11,7 @@ from harness import RECOMPUTE, batch, tight, tower
 from measure import PeakMeter, training_state
 
 CPU = torch.device("cpu")
-pytestmark = pytest.mark.filterwarnings("ignore:(?!ebbtide)")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?!ebbtide)")]
 
 
 def fit(folder, callbacks, package=lightning.pytorch, wrapped=lambda _: [], fails=False, **options):

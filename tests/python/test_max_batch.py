@@ -7,6 +7,8 @@ from harness import WIDTH, batch, tower
 from largest_batches import check_on_cpu, predict
 from measure import training_state
 
+pytestmark = pytest.mark.slow
+
 
 def test_randla_net_trains_at_five_on_the_card_that_its_users_had():
     fit = predict("RandLA-Net")

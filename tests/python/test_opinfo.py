@@ -10,6 +10,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import ebbtide
 from measure import digest
 
+pytestmark = pytest.mark.slow
+
 SAMPLES_PER_OP = 4
 BUDGET_BYTES = 4 << 30
 OPS = [op for op in op_db if op.supports_autograd and op.supports_dtype(torch.float32, "cpu")]

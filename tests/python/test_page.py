@@ -11,6 +11,8 @@ from torch import nn
 import ebbtide
 from harness import ACTIVATION_BYTES, OFFLOAD, batch, plain_step, tight, tower
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = """</script><img src=x onerror="alert(1)"><!--{{data}}&amp;"""
 INKED_SHARE = """id => {
   const canvas = document.getElementById(id);

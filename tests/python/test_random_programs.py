@@ -4,6 +4,8 @@ import pytest
 
 from random_programs import compare
 
+pytestmark = pytest.mark.slow
+
 SEEDS_PER_GROUP = 50
 
 

@@ -7,6 +7,8 @@ from harness import MODES
 from measure import Trainer
 from workloads import WORKLOADS, bert, biggan, marian, randla
 
+pytestmark = pytest.mark.slow
+
 STEPS = 4
 # The share of the plain peak that checkpointing each block by hand is known to reach.
 KNOWN_SHARES = {"randla": 0.45, "bert": 0.32, "bert-sdpa": 0.32, "biggan-g": 0.69, "marian": 0.31}
