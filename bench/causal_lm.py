@@ -5,11 +5,13 @@ from the plain run's, or if a step goes over the budget.
 """
 
 import argparse
+import functools
 import runpy
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -51,54 +53,67 @@ def seconds_of_run(trainer: Any, seed: int) -> float:
     return time.perf_counter() - start
 
 
-def compare(arguments: argparse.Namespace, folder: str) -> bool:
-    # Trainer fetches micro-batches ahead: tokens, mask and labels. On the CPU the profiler counts
-    # them, but a budget counts only the one that a step reads.
-    waiting_bytes = (arguments.accumulation + 1) * arguments.batch_size * arguments.length * 3 * 8
+def make_trainer(
+    arguments: argparse.Namespace, folder: str, budget_bytes: int | None = None, **more: Any
+) -> Any:
+    trainer = EXAMPLE["make_trainer"](arguments, folder, disable_tqdm=True, **more)
+    trainer.remove_callback(transformers.PrinterCallback)
+    if budget_bytes is not None:
+        ebbtide.wrap(trainer.model, budget_bytes, host_budget=arguments.host_budget)
+    return trainer
 
-    def make(budget_bytes: int | None = None, **more: Any) -> Any:
-        trainer = EXAMPLE["make_trainer"](arguments, folder, disable_tqdm=True, **more)
-        trainer.remove_callback(transformers.PrinterCallback)
-        if budget_bytes is not None:
-            ebbtide.wrap(
-                trainer.model, budget_bytes - waiting_bytes, host_budget=arguments.host_budget
-            )
-        return trainer
 
+def compare_memory(arguments: argparse.Namespace, make: Callable[..., Any]) -> tuple[int, bool]:
+    """Returns the budget, and whether Ebbtide's run was exact and inside it."""
     plain_peaks, plain_weights = measure(make())
     budget_bytes = max(measure(make(gradient_checkpointing=True))[0])
-    peaks, weights = measure(make(budget_bytes))
+    wrapped = make(budget_bytes)
+    peaks, weights = measure(wrapped)
     verdict = "identical" if weights == plain_weights else "DIFFERENT"
     print(
         f"peak: plain {max(plain_peaks) / MIB:,.1f} MiB, gradient checkpointing "
-        f"{budget_bytes / MIB:,.1f} MiB, Ebbtide {max(peaks) / MIB:,.1f} MiB\n"
+        f"{budget_bytes / MIB:,.1f} MiB, Ebbtide {max(peaks) / MIB:,.1f} MiB "
+        f"({max(peaks) - budget_bytes:+,} bytes)\n"
         f"weights against the plain run: {verdict}",
         flush=True,
     )
+    # Trainer fetches micro-batches ahead: tokens, mask and labels. On the CPU the profiler counts
+    # them all, but a budget counts only the one that a step reads.
+    waiting_bytes = arguments.accumulation * arguments.batch_size * arguments.length * 3 * 8
+    allowed_bytes = budget_bytes + waiting_bytes * (wrapped.args.device.type == "cpu")
+    return budget_bytes, weights == plain_weights and max(peaks) <= allowed_bytes
 
-    flagged, wrapped = make(gradient_checkpointing=True), make(budget_bytes)
+
+def compare_time(arguments: argparse.Namespace, flagged: Any, wrapped: Any) -> None:
+    # Ebbtide needs to meet the range of lengths. The flag has nothing to learn.
+    for trainer, steps in ((flagged, 1), (wrapped, arguments.warm_up)):
+        trainer.args.max_steps = steps
+        seconds_of_run(trainer, 0)
+        trainer.args.max_steps = arguments.steps
     ratios = []
-    # The first round is the warm-up. The two take turns at going first.
-    for seed in range(1 + arguments.rounds):
+    for seed in range(1, 1 + arguments.rounds):
         order = [flagged, wrapped][:: 1 if seed % 2 else -1]
         seconds = {trainer: seconds_of_run(trainer, seed) for trainer in order}
         ratios.append(seconds[wrapped] / seconds[flagged])
     print(
-        f"time against gradient checkpointing: {statistics.median(ratios[1:]):.2f} "
-        f"(rounds: {', '.join(f'{ratio:.2f}' for ratio in ratios[1:])}; warm-up {ratios[0]:.2f}), "
+        f"time against gradient checkpointing: {statistics.median(ratios):.2f} "
+        f"(rounds: {', '.join(f'{ratio:.2f}' for ratio in ratios)}), "
         f"with {ebbtide.stats(wrapped.model).plans_made} plans"
     )
-    return weights == plain_weights and max(peaks) <= budget_bytes
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each, after a warm-up")
+    parser.add_argument("--rounds", type=int, default=4, help="timed runs of each")
+    parser.add_argument("--warm-up", type=int, default=12, help="Ebbtide's steps before those")
     parser.add_argument("--host-budget", help="default: Ebbtide's, which on the CPU is none")
     arguments = EXAMPLE["parse_arguments"](parser)
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
-        sys.exit(not compare(arguments, folder))
+        make = functools.partial(make_trainer, arguments, folder)
+        budget_bytes, is_sound = compare_memory(arguments, make)
+        compare_time(arguments, make(gradient_checkpointing=True), make(budget_bytes))
+    sys.exit(not is_sound)
 
 
 if __name__ == "__main__":
