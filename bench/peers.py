@@ -17,6 +17,10 @@ aten = torch.ops.aten
 LAYERS = [aten.mm.default, aten.addmm.default, aten.convolution.default]
 
 
+def each_block(workload: Workload) -> None:
+    workload.checkpoint_blocks()
+
+
 def every_other_block(workload: Workload) -> None:
     turns = itertools.cycle([True, False])
 
@@ -67,7 +71,7 @@ def save_on_cpu(workload: Workload) -> None:
 def peers(device: str, compile_budgets: list[float]) -> dict[str, Peer]:
     """By name: the method, and after a colon its setting."""
     return {
-        "checkpoint: each block": Workload.checkpoint_blocks,
+        "checkpoint: each block": each_block,
         "checkpoint: every other block": every_other_block,
         "selective checkpoint: keeps layers": selective(LAYERS),
         "selective checkpoint: keeps layers and bmm": selective([*LAYERS, aten.bmm.default]),

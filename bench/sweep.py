@@ -14,7 +14,7 @@ import torch
 import ebbtide
 from measure import Trainer
 from paired import ROUNDS, TIMED_MODELS, keep_freed_memory, median_ratios, warmed_up
-from peers import Peer, peers
+from peers import Peer, each_block, peers
 from sweep_report import EACH_BLOCK, OFFLOAD, RECOMPUTE, Point, plot, print_tables
 from workloads import WORKLOADS, Workload
 
@@ -32,7 +32,9 @@ class Field:
         plain = Trainer(make)
         self.plain_bytes = plain.run(MEASURED_STEPS).peak_bytes[-1]
         self._plain = warmed_up(plain)
-        self.plain_seconds = statistics.median(self._plain() for _ in range(5))
+        # Of one forward and backward.
+        step_seconds = statistics.median(self._plain() for _ in range(5))
+        self.pass_seconds = step_seconds / plain.workload.micro_batches
         self.add_peer("plain: control", lambda _: None)
 
     def add_peer(self, name: str, peer: Peer) -> None:
@@ -110,9 +112,9 @@ def sweep(make: Callable[[], Workload], arguments: argparse.Namespace) -> list[P
     threads = torch.get_num_threads()
     torch.set_num_threads(1 if arguments.device == "cpu" else threads)
     field = Field(make)
-    field.add_peer(EACH_BLOCK, Workload.checkpoint_blocks)
+    field.add_peer(EACH_BLOCK, each_block)
     # About a consumer card's ratio.
-    rate = field.plain_bytes / field.plain_seconds if arguments.device == "cpu" else None
+    rate = field.plain_bytes / field.pass_seconds if arguments.device == "cpu" else None
     for budget_bytes in {
         field.peak_bytes(EACH_BLOCK),
         *(int(s * field.plain_bytes) for s in shares),
