@@ -33,6 +33,11 @@ void log_line(const std::string& line) {
   py::module_::import("logging").attr("getLogger")("ebbtide").attr("info")(line);
 }
 
+NamedWeights name_all_weights() {
+  const py::gil_scoped_acquire gil;
+  return py::module_::import("ebbtide._forward").attr("all_named_weights")().cast<NamedWeights>();
+}
+
 void bind_stats(py::module_& module) {
   py::class_<Stats>(module, "Stats")
       .def_readonly("peak_bytes", &Stats::peak_bytes)
@@ -54,13 +59,13 @@ void bind_runtime(py::module_& module) {
       .def(py::init<const std::vector<std::pair<at::Tensor, at::Tensor>>&>())
       .def("is_stale", &OptimizerState::is_stale);
   py::class_<RuntimeCore, std::shared_ptr<RuntimeCore>>(module, "RuntimeCore")
-      .def(
-          py::init([](const PythonAmount& budget, const PythonAmount& host_budget,
-                      const PythonAmount& link_bandwidth, bool recompute, const std::string& plan) {
-            return std::make_shared<RuntimeCore>(
-                Settings({to_amount(budget), to_amount(host_budget), to_amount(link_bandwidth),
-                          recompute, plan}));
-          }))
+      .def(py::init([](const PythonAmount& budget, const PythonAmount& host_budget,
+                       const PythonAmount& link_bandwidth, bool recompute, const std::string& plan,
+                       const std::string& verify) {
+        return std::make_shared<RuntimeCore>(
+            Settings({to_amount(budget), to_amount(host_budget), to_amount(link_bandwidth),
+                      recompute, plan, verify}));
+      }))
       .def("stats", wrap_pybind_function([](RuntimeCore& core) { return core.stats(); }))
       .def("last_step", wrap_pybind_function([](RuntimeCore& core, const NamedWeights& weights) {
              return std::make_shared<planner::Step>(core.last_step(weights));
@@ -77,10 +82,11 @@ void bind_runtime(py::module_& module) {
       .def(py::init([](std::shared_ptr<RuntimeCore> core, Tensors weights, Tensors inputs,
                        std::vector<std::shared_ptr<OptimizerState>> state, bool is_sharded,
                        bool is_explicit) {
-        return Open<Scope>{std::make_unique<Scope>(
-            std::move(core),
-            StepTensors{std::move(weights), std::move(inputs), std::move(state), is_sharded},
-            is_explicit)};
+        return Open<Scope>{
+            std::make_unique<Scope>(std::move(core),
+                                    StepTensors{std::move(weights), std::move(inputs),
+                                                std::move(state), is_sharded, &name_all_weights},
+                                    is_explicit)};
       }))
       .def("close", [](Open<Scope>& scope, bool has_failed) {
         if (scope.guard && has_failed) scope.guard->fail();

@@ -28,7 +28,8 @@ constexpr std::uint64_t kUnpackKey = 2;
 Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, EngineOptions options)
     : device_(device),
       limits_(options.limits),
-      residency_(device, std::move(transfer), limits_.host_bytes,
+      verifier_(std::move(options.checksummer), options.compares_all_bytes),
+      residency_(device, verifier_, std::move(transfer), limits_.host_bytes,
                  limits_.device_bytes / kLargeValuesPerBudget, options.warn),
       recorder_(residency_),
       gauge_(device, residency_),
@@ -45,8 +46,10 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
       selector_(recorder_, keeper_, runner_, cache_, source_) {}
 
 void Engine::begin_step(const StepOpening& opening) {
+  verifier_.begin_step();
+  if (std::exchange(must_learn_anew_, false)) cache_.clear();
   const std::int64_t used_bytes = gauge_.read();
-  // This comes first because it may throw, as when warnings are errors.
+  // This comes before the rest because it may throw, as when warnings are errors.
   selector_.begin_step(used_bytes + opening.forgotten_bytes, opening.gradient_bytes);
   residency_.reset_stats();
   if (TransferBackend* transfer = residency_.transfer()) transfer->reset_stall_seconds();
@@ -62,6 +65,7 @@ void Engine::begin_step(const StepOpening& opening) {
   keeper_.begin_step(++tick_, used_bytes, unknown_bytes + opening.possible_gradient_bytes);
   recorder_.begin(used_bytes);
   meter_.begin_step();
+  site_ = 0;
   late_bytes_ = 0;
   has_unverified_reads_ = false;
 }
@@ -99,6 +103,7 @@ void Engine::end_step(bool is_complete, const ReadTimes& read_times) {
 }
 
 void Engine::collect_garbage() {
+  verifier_.forget_values();
   evictor_.forget_ranking();
   save_count_ == 0 ? residency_.clear() : residency_.collect_garbage();
 }
@@ -140,6 +145,10 @@ void Engine::before_export(Value& value) {
 void Engine::restrict(Value& value, planner::Placement placement) {
   watch_.give_up();
   if (value.placement != planner::Placement::kDevice) value.placement = placement;
+  forbid_replay(value);
+}
+
+void Engine::forbid_replay(Value& value) {
   recorder_.forbid_replay(value);
   residency_.revoke_recipe(value);
 }
@@ -243,7 +252,8 @@ void Engine::begin_op(OpCall& call) {
   if (!call.is_backward) evictor_.set_cursor(tick_);
   follow_plan(identity);
 
-  is_op_distrusted_ = is_next_op_distrusted();
+  site_ = mix(site_ + 1, call.kind);
+  is_op_distrusted_ = is_next_op_distrusted() || trust_.refuses(call.kind, site_);
   call.is_replayable = call.is_replayable && limits_.recompute && !is_op_distrusted_;
   guard_reads(call);
   Values old_values;
@@ -278,12 +288,13 @@ void Engine::make_room(const OpExpectation& expectation) {
   keeper_.make_room(expectation.certain_bytes, expectation.likely_bytes);
 }
 
-void Engine::add_recipe(OpCall& call, OpResult& result, std::int64_t rise_bytes) {
-  if (call.rewritten == nullptr && result.outputs.empty()) return;
+/// Returns null if it adds none.
+Recipe* Engine::add_recipe(OpCall& call, OpResult& result, std::int64_t rise_bytes) {
+  if (call.rewritten == nullptr && result.outputs.empty()) return nullptr;
   if (call.rewritten != nullptr) recorder_.note_replayable(call.reads.size(), *call.rewritten);
   for (const Value* output : result.outputs) recorder_.note_replayable(call.reads.size(), *output);
   const auto can_be_had = [](const Value* v) { return v->has_own_copy() || v->recipe != nullptr; };
-  if (!std::ranges::all_of(call.reads, can_be_had)) return;
+  if (!std::ranges::all_of(call.reads, can_be_had)) return nullptr;
 
   for (Value* input : call.reads) input->tick = tick_;
   Recipe& recipe = residency_.add_recipe(call.reads, call.rewritten, result.outputs);
@@ -292,14 +303,32 @@ void Engine::add_recipe(OpCall& call, OpResult& result, std::int64_t rise_bytes)
   recipe.seconds = result.measured.seconds;
   recipe.running_bytes = rise_bytes + (call.fills ? call.rewritten->bytes : 0);
   recipe.tick = tick_;
-  for (const PartialRead& part : call.partial_reads) {
-    if (!part.region) result.check = ReplayCheck::kAll;
-  }
+  recipe.origin = {call.name, call.kind, site_, op_count() - 1};
   recipe.partial_reads = std::move(call.partial_reads);
-  if (result.check != ReplayCheck::kNone) residency_.check_replays(recipe, result.check);
-  if (!guard_.is_learning()) return;
-  has_unverified_reads_ = has_unverified_reads_ || !call.is_backward;
-  for (Value* output : recipe.outputs) guard_.after_write(*output);
+  const bool picks_by_index = std::ranges::any_of(
+      recipe.partial_reads, [](const PartialRead& part) { return !part.region; });
+  for (Value* output : recipe.outputs) {
+    guard_.after_write(*output);
+    if (!picks_by_index) continue;
+    output->comparison = Value::Comparison::kWhole;
+    verifier_.note_contents(*output);
+  }
+  if (guard_.is_learning() && !call.is_backward) has_unverified_reads_ = true;
+  return &recipe;
+}
+
+void Engine::run_trial(const OpCall& call, Recipe& recipe) {
+  bool has_passed = false;
+  try {
+    has_passed = rematerializer_.passes_trial(recipe);
+    trust_.note_trial(call, recipe, has_passed);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // Mostly there is no room for it now. The op itself has run well, and its like is tried again.
+  }
+  if (has_passed) return;
+  for (Value* output : Values(recipe.outputs)) {
+    if (output != nullptr) forbid_replay(*output);
+  }
 }
 
 void Engine::end_op(OpCall& call, OpResult& result) {
@@ -331,12 +360,17 @@ void Engine::end_op(OpCall& call, OpResult& result) {
   }
   if (measured.peak_bytes) keeper_.note_peak(*measured.peak_bytes);
   const std::int64_t rise_bytes = measured.rise_bytes.value_or(keeper_.op_rise_bytes());
-  if (call.is_replayable && result.kernel) add_recipe(call, result, rise_bytes);
+  Recipe* recipe =
+      call.is_replayable && result.kernel ? add_recipe(call, result, rise_bytes) : nullptr;
+  for (Value* output : result.unverifiable) forbid_replay(*output);
   if (call.wants_detail) {
     result.detail.is_backward = call.is_backward;
     recorder_.note_detail(result.detail);
   }
   finish_op(measured.seconds, rise_bytes + rewritten_bytes);
+  if (recipe != nullptr && recipe->kernel && trust_.wants_trial(call, *recipe)) {
+    run_trial(call, *recipe);
+  }
 }
 
 void Engine::finish_op(double seconds, std::int64_t rise_bytes) {
@@ -400,6 +434,17 @@ Value& Engine::unpack(Save& save, std::int64_t saved_tick) {
     finish_op(0, 0);
   }
   return value;
+}
+
+std::optional<Mismatch> Engine::find_mismatch(bool may_wait) {
+  verifier_.compare(may_wait);
+  std::optional<Mismatch> mismatch = verifier_.take_mismatch();
+  if (!mismatch) return std::nullopt;
+  trust_.note_mismatch(*mismatch);
+  // Whatever has written unseen may do so in other places too. A learning step notices that.
+  must_learn_anew_ = true;
+  guard_.protect_small_roots();
+  return mismatch;
 }
 
 void Engine::before_allocation(std::int64_t bytes) {

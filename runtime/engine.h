@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/execute/memory_gauge.h"
+#include "runtime/execute/trust.h"
 #include "runtime/execute/watch_mode.h"
 #include "runtime/plans/plan_selector.h"
 #include "runtime/record/step_meter.h"
@@ -21,6 +22,9 @@ struct EngineOptions {
   BudgetTerms budget;
   PlanningOptions planning;
   Warn warn = [](const std::string&) {};
+  /// Without one, replays are not checked.
+  std::unique_ptr<Checksummer> checksummer;
+  bool compares_all_bytes = false;
 };
 
 /// What the front end knows as a step opens.
@@ -119,6 +123,16 @@ class Engine {
   [[nodiscard]] std::int64_t tick() const { return tick_; }
   [[nodiscard]] std::int64_t save_count() const { return save_count_; }
 
+  // Checks of replays.
+
+  /// Whether some replay has not been vouched for yet.
+  [[nodiscard]] bool has_unchecked_replays() const { return verifier_.is_pending(); }
+  /// Makes the comparisons that the device has delivered, or all if it may wait. After a mismatch
+  /// its suspects are never replayed, and every step is learned anew.
+  std::optional<Mismatch> find_mismatch(bool may_wait);
+  /// The open step so far.
+  [[nodiscard]] Recording record() const { return selector_.record(); }
+
   // Memory.
 
   void before_allocation(std::int64_t bytes);
@@ -151,13 +165,17 @@ class Engine {
   void guard_reads(OpCall& call);
   void foresee(OpCall& call, std::int64_t rewritten_bytes);
   Value& overwrite(Value& value);
-  void add_recipe(OpCall& call, OpResult& result, std::int64_t rise_bytes);
+  Recipe* add_recipe(OpCall& call, OpResult& result, std::int64_t rise_bytes);
+  void run_trial(const OpCall& call, Recipe& recipe);
+  void forbid_replay(Value& value);
   void finish_op(double seconds, std::int64_t rise_bytes);
   void collect_garbage();
   [[nodiscard]] Stats prediction() const;
 
   Device& device_;
   planner::Limits limits_;
+  Verifier verifier_;
+  Trust trust_;
   Residency residency_;
   Recorder recorder_;
   StepMeter meter_;
@@ -174,6 +192,8 @@ class Engine {
   PlanSelector selector_;
 
   std::int64_t tick_ = 0;
+  /// Of the newest op; see OpOrigin::site.
+  std::uint64_t site_ = 0;
   std::int64_t save_count_ = 0;
   std::int64_t late_bytes_ = 0;
   /// The most of any complete step: what one step makes, such as DDP's buckets, the next may read.
@@ -185,6 +205,8 @@ class Engine {
   /// Forward has recorded recipes while learning, and backward has not verified their inputs yet.
   bool has_unverified_reads_ = false;
   bool is_op_distrusted_ = false;
+  /// A mismatch has shown that the known steps are not as they were learned.
+  bool must_learn_anew_ = false;
 };
 
 }  // namespace ebbtide::runtime

@@ -1,3 +1,4 @@
+import gc
 import inspect
 import warnings
 import weakref
@@ -10,6 +11,7 @@ from torch import nn
 
 from ebbtide import _native
 from ebbtide._runtime import Runtime
+from ebbtide._tensors import named_weights
 from ebbtide._torch_internals import Caller, caller_for, is_transforming, uncompiled
 
 _UNDER_A_TRANSFORM = (
@@ -148,6 +150,16 @@ def wrapped_in(model: nn.Module) -> list[Forward]:
     forwards = [Forward.find(module) for module in model.modules()]
     wrapped = [forward for forward in forwards if forward and forward.runtime]
     return wrapped[:1] if forwards[0] in wrapped else wrapped
+
+
+def all_named_weights() -> list[tuple[str, torch.Tensor]]:
+    """Of every model in the process, for an error message: `Runtime.step` is told of no model."""
+    # type(), since isinstance() runs the __class__ property of proxies and lazy modules.
+    found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
+    modules = [each for each in (*_forwards, *found) if "_modules" in vars(each)]
+    inner = {id(child) for module in modules for child in module.children()}
+    outermost = (module for module in modules if id(module) not in inner)
+    return [named for module in outermost for named in named_weights(module, "")]
 
 
 def runtimes_in(model: nn.Module) -> list[Runtime]:

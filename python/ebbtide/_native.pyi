@@ -27,6 +27,7 @@ class RuntimeCore:
         link_bandwidth: float | str | None,
         recompute: bool,
         plan: bytes,
+        verify: str,
         /,
     ) -> None: ...
     def stats(self) -> Stats: ...

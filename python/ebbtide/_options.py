@@ -2,6 +2,7 @@
 
 import numbers
 import os
+from typing import Literal
 
 from torch import nn
 
@@ -9,6 +10,7 @@ from ebbtide import _native
 
 Amount = int | float | str | None
 PathText = str | os.PathLike[str]
+Verify = Literal["sample", "all", "off"]
 
 
 def checked_amount(option: str, amount: object) -> float | str | None:
@@ -24,6 +26,12 @@ def checked_flag(option: str, flag: object) -> bool:
     if not isinstance(flag, bool):
         raise TypeError(f"ebbtide: {option}: expected True or False, not {flag!r}")
     return flag
+
+
+def checked_verify(verify: object) -> str:
+    if not isinstance(verify, str):
+        raise TypeError(f'ebbtide: verify: expected "sample", "all" or "off", not {verify!r}')
+    return verify
 
 
 def checked_path(option: str, path: object) -> bytes:

@@ -12,9 +12,11 @@ from ebbtide._optimizers import OptimizerWatch
 from ebbtide._options import (
     Amount,
     PathText,
+    Verify,
     checked_amount,
     checked_flag,
     checked_path,
+    checked_verify,
     require_module,
 )
 from ebbtide._tensors import named_weights, tensors_in
@@ -63,6 +65,8 @@ class Runtime:
         recompute: False turns recomputation off.
         plan: A plan file. It is followed once the first step has shown that it matches. If it does
             not, there is a warning, and a new plan is made.
+        verify: How much of each recomputed tensor is compared with the original: "sample", "all"
+            or "off". If they differ, backward raises RuntimeError, and the step can be run again.
 
     Raises:
         ValueError, TypeError: An option is malformed. The message names it.
@@ -76,6 +80,7 @@ class Runtime:
         link_bandwidth: Amount = None,
         recompute: bool = True,
         plan: PathText | None = None,
+        verify: Verify = "sample",
     ) -> None:
         self._core = _native.RuntimeCore(
             checked_amount("budget", budget),
@@ -83,6 +88,7 @@ class Runtime:
             checked_amount("link_bandwidth", link_bandwidth),
             checked_flag("recompute", recompute),
             b"" if plan is None else checked_path("plan", plan),
+            checked_verify(verify),
         )
         self._make_alike = functools.partial(
             Runtime,
@@ -91,6 +97,7 @@ class Runtime:
             link_bandwidth=link_bandwidth,
             recompute=recompute,
             plan=plan,
+            verify=verify,
         )
         self._optimizers = OptimizerWatch(self._core)
 

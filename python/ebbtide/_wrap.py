@@ -5,7 +5,7 @@ from torch import nn
 from ebbtide import _native
 from ebbtide._forward import Forward, runtimes_in, wrapped_in
 from ebbtide._graph import Graph
-from ebbtide._options import Amount, PathText, require_module
+from ebbtide._options import Amount, PathText, Verify, require_module
 from ebbtide._runtime import Runtime, Stats
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -21,6 +21,7 @@ def wrap(
     link_bandwidth: Amount = None,
     recompute: bool = True,
     plan: PathText | None = None,
+    verify: Verify = "sample",
 ) -> ModuleT:
     """Puts the model under a memory budget, and returns the same object.
 
@@ -34,6 +35,7 @@ def wrap(
         link_bandwidth=link_bandwidth,
         recompute=recompute,
         plan=plan,
+        verify=verify,
     )
     Forward.install(model).set_runtime(runtime)
     return model

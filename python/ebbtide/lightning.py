@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ebbtide import _native
 from ebbtide._forward import runtimes_in
-from ebbtide._options import Amount, PathText
+from ebbtide._options import Amount, PathText, Verify
 from ebbtide._runtime import Runtime
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class MemoryBudget(Callback):
         link_bandwidth: Amount = None,
         recompute: bool = True,
         plan: PathText | None = None,
+        verify: Verify = "sample",
     ) -> None:
         self.runtime = Runtime(
             budget,
@@ -49,9 +50,12 @@ class MemoryBudget(Callback):
             link_bandwidth=link_bandwidth,
             recompute=recompute,
             plan=plan,
+            verify=verify,
         )
         given = (budget, host_budget, link_bandwidth, plan)
-        self._has_options = not recompute or any(option is not None for option in given)
+        self._has_options = (
+            not recompute or verify != "sample" or any(option is not None for option in given)
+        )
         self._scope: _native.Scope | None = None
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:

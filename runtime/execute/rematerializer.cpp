@@ -98,20 +98,41 @@ void Rematerializer::materialize(Value& value) {
   residency_.await(value);
 }
 
-void Rematerializer::replay(Recipe& recipe, bool may_consume_input) {
-  evictor_.count_replay(1);
-  const ScopeExit done([&] { evictor_.count_replay(-1); });
-  boost::container::small_vector<Pin, 6> pins;
-  // While they are missing and pinned, nothing that they rest on is abandoned.
-  for (Value* output : recipe.outputs) {
-    if (output != nullptr && !output->is_on_device()) pins.emplace_back(residency_, *output);
-  }
+void Rematerializer::pin_inputs(Recipe& recipe, Pins& pins) {
   for (Value* input : Values(recipe.inputs)) {
     pins.emplace_back(residency_, *input);
     if (input->is_on_device()) guard_.verify_input(recipe, *input);
     materialize(*input);
   }
   if (!recipe.kernel) throw_lost();
+}
+
+BufferPtr Rematerializer::copy_of(Value& value) {
+  keeper_.reserve(value.bytes, value.bytes);
+  return device_.clone(*value.buffer);
+}
+
+bool Rematerializer::passes_trial(Recipe& recipe) {
+  evictor_.count_replay(1);
+  const ScopeExit done([&] { evictor_.count_replay(-1); });
+  Pins pins;
+  pin_inputs(recipe, pins);
+  BufferPtr scratch = recipe.overwritten == nullptr ? nullptr : copy_of(*recipe.overwritten);
+  // Where allocations are announced, this keeps a refusal out of the kernel.
+  keeper_.make_room(recipe.running_bytes, recipe.running_bytes);
+  keeper_.reserve(recipe.running_bytes, recipe.running_bytes);
+  return residency_.repeats(recipe, std::move(scratch));
+}
+
+void Rematerializer::replay(Recipe& recipe, bool may_consume_input) {
+  evictor_.count_replay(1);
+  const ScopeExit done([&] { evictor_.count_replay(-1); });
+  Pins pins;
+  // While they are missing and pinned, nothing that they rest on is abandoned.
+  for (Value* output : recipe.outputs) {
+    if (output != nullptr && !output->is_on_device()) pins.emplace_back(residency_, *output);
+  }
+  pin_inputs(recipe, pins);
 
   BufferPtr scratch;
   Value* input = recipe.overwritten;
@@ -122,8 +143,7 @@ void Rematerializer::replay(Recipe& recipe, bool may_consume_input) {
       input->is_held_by_plan = false;
       scratch = residency_.take_buffer(*input);
     } else {
-      keeper_.reserve(input->bytes, input->bytes);
-      scratch = device_.clone(*input->buffer);
+      scratch = copy_of(*input);
     }
   }
   std::int64_t output_bytes = scratch ? -scratch->bytes() : 0;

@@ -19,10 +19,16 @@ class Rematerializer {
   /// Runs one recipe, getting first whatever inputs are missing. Outputs that nothing wants are
   /// freed at once.
   void replay(Recipe& recipe, bool may_consume_input);
+  /// Runs a new recipe once more, and returns whether it gave the bits that its outputs have.
+  bool passes_trial(Recipe& recipe);
   /// Starts the copy of a value that is on the host only.
   void fetch(Value& value);
 
  private:
+  using Pins = boost::container::small_vector<Pin, 6>;
+
+  void pin_inputs(Recipe& recipe, Pins& pins);
+  BufferPtr copy_of(Value& value);
   std::vector<Recipe*> missing_recipes(Value& value);
   void cache_shared_inputs(const Recipe& recipe, const std::vector<Recipe*>& chain);
 

@@ -6,6 +6,8 @@
 namespace ebbtide::runtime {
 namespace {
 
+constexpr std::int64_t kLargestSmallRootBytes = 64 << 10;
+
 /// Visits the partial reads of the value that are not known to agree with its fingerprint.
 template <typename Visit>
 void for_each_unconfirmed_read(Value& value, const Visit& visit) {
@@ -53,6 +55,10 @@ void WriteGuard::back_up(Value& root) {
   root.backup = device_.clone(*root.buffer);
 }
 
+bool WriteGuard::is_always_protected(const Value& value) const {
+  return protects_small_roots_ && value.recipe == nullptr && value.bytes <= kLargestSmallRootBytes;
+}
+
 /// A change that is found later costs the readers' recipes. These are the cases in which finding
 /// it now saves them, or in which the framework has announced it.
 bool WriteGuard::needs_whole_comparison(Value& value, const PartialRead& part) {
@@ -83,7 +89,7 @@ Value& WriteGuard::before_read(Value& value, std::span<PartialRead> all_parts) {
     const bool is_exported = current.buffer->is_exported();
     const auto has_region = [](const PartialRead* part) { return part->region.has_value(); };
     const bool is_covered_by_regions = !parts.empty() && std::ranges::all_of(parts, has_region);
-    if (is_exported && !current.is_weight) back_up(current);
+    if ((is_exported && !current.is_weight) || is_always_protected(current)) back_up(current);
     if ((is_exported || is_learning_) && !is_covered_by_regions) fingerprint(current);
   }
   for (PartialRead* part : parts) {
@@ -132,7 +138,7 @@ void WriteGuard::verify_input(const Recipe& recipe, Value& input) {
 }
 
 Value& WriteGuard::split(Value& value) {
-  recorder_.distrust(value);
+  if (!value.backup || !is_always_protected(value)) recorder_.distrust(value);
   // Without a backup, nothing says whether these reads came before the write or after it.
   bool has_unknown_readers = false;
   for_each_unconfirmed_read(value,

@@ -26,6 +26,8 @@ class WriteGuard {
   /// No known step is like this one, so contents are compared from here to its end. The values
   /// that count as being with the program must really be so.
   void start_learning();
+  /// From now on small roots, such as biases, are backed up, so that a write to one is survived.
+  void protect_small_roots() { protects_small_roots_ = true; }
   [[nodiscard]] bool is_learning() const { return is_learning_; }
 
   /// A replayable op is about to read the value. Those of the op's partial reads that are of this
@@ -48,6 +50,7 @@ class WriteGuard {
  private:
   void fingerprint(Value& value);
   void back_up(Value& root);
+  [[nodiscard]] bool is_always_protected(const Value& value) const;
   bool needs_whole_comparison(Value& value, const PartialRead& part);
   bool has_changed(Value& value);
   bool has_changed(const PartialRead& part);
@@ -59,6 +62,7 @@ class WriteGuard {
   std::int64_t backup_allowance_bytes_;
   std::int64_t backup_bytes_ = 0;
   bool is_learning_ = false;
+  bool protects_small_roots_ = false;
 };
 
 }  // namespace ebbtide::runtime

@@ -38,6 +38,11 @@ class PlanCache {
   void add(Recording recording, bool has_evicted);
   void replace(KnownStep& step, Recording recording);
   void mark_used(KnownStep& step);
+  /// Between steps.
+  void clear() {
+    candidates_.clear();
+    steps_.clear();
+  }
 
   /// The one that the last complete step was, or followed. Null if there is none.
   [[nodiscard]] const KnownStep* newest() const {

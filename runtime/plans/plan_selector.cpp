@@ -96,7 +96,7 @@ void PlanSelector::learn_from_step(const Outcome& outcome, const ReadTimes& read
   }
   source_.note_step(known, outcome.seconds, was_planned);
   if (known == nullptr) {
-    Recording recording = recorder_.build(followed_.get());
+    Recording recording = record();
     complete_times(recording.graph, read_times);
     return cache_.add(std::move(recording), outcome.has_evicted);
   }
@@ -115,7 +115,7 @@ void PlanSelector::learn_from_step(const Outcome& outcome, const ReadTimes& read
 }
 
 void PlanSelector::record_again(KnownStep& step) {
-  Recording recording = recorder_.build(followed_.get());
+  Recording recording = record();
   const planner::Graph timed = step.graph_opening_with(0);
   for (planner::OpId op = 0; op < recording.signature.op_count(); ++op) {
     recording.graph.ops[op].seconds = timed.ops[op].seconds;

@@ -39,6 +39,9 @@ class PlanSelector {
   /// teaches nothing, and only leaves its plan.
   void learn_from_step(const Outcome& outcome, const ReadTimes& read_times);
 
+  /// The open step so far, with the details of the ops that a plan has vouched for.
+  [[nodiscard]] Recording record() const { return recorder_.build(followed_.get()); }
+
   [[nodiscard]] std::int64_t opening_bytes() const { return opening_bytes_; }
   /// Whether the times of the ops are of any use: there is no plan, or it waits to be tuned.
   [[nodiscard]] bool wants_times() const { return !runner_.is_running() || is_timed_; }

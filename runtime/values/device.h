@@ -100,8 +100,6 @@ class Device {
   virtual std::uint64_t fingerprint_region(Buffer& buffer, const Region& /*region*/) {
     return fingerprint(buffer);
   }
-  /// A hash of enough of the contents to tell one draw of random numbers from another.
-  virtual std::uint64_t sample(Buffer& buffer) { return fingerprint(buffer); }
 };
 
 }  // namespace ebbtide::runtime

@@ -12,8 +12,10 @@ namespace ebbtide::runtime {
 
 /// An op that is about to run.
 struct OpCall {
-  /// It must stay valid until the step ends.
+  /// It must stay valid for as long as the engine does.
   std::string_view name;
+  /// Stands for the name with its overload.
+  std::uint64_t kind = 0;
   /// Stands for all that tells the op from others, apart from sizes and the values below.
   std::uint64_t key = 0;
   /// Each value once. begin_op replaces one whose storage turns out to have changed.
@@ -30,6 +32,8 @@ struct OpCall {
   /// It can be run again, given `reads`, and writes into at most one of them. begin_op may
   /// clear this.
   bool is_replayable = false;
+  /// Nothing vouches for its kernel, so it is replayed only if a second run gives the same bits.
+  bool needs_trial = false;
   bool is_backward = false;
   /// It replaces all of writes[0] without reading it, so a replay can start from fresh memory.
   bool fills = false;
@@ -71,7 +75,8 @@ struct OpResult {
   Values outputs;
   /// Its replay gives OpCall::rewritten, if there is one, and then the outputs.
   Pooled<Kernel> kernel;
-  ReplayCheck check = ReplayCheck::kNone;
+  /// Those of the outputs that a replay could not be checked on, and that are never recomputed.
+  Values unverifiable;
   /// Not needed for an op that is foreseen.
   OpMeasurement measured;
   OpDetail detail;

@@ -4,29 +4,26 @@
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/support/hash.h"
-
 namespace ebbtide::runtime {
 namespace {
 
-[[noreturn]] void throw_other_bits(const Recipe& recipe) {
-  if (!recipe.partial_reads.empty()) {
-    throw std::runtime_error(
-        "ebbtide: an op that picks rows of a tensor gave other numbers when it was recomputed, "
-        "because that tensor was changed through a raw pointer or by another thread. Make the "
-        "change after backward, or mark the module that reads it as \"never_recompute\".");
+/// Returns a buffer for each of the recipe's outputs.
+Buffers run_recipe(Recipe& recipe, BufferPtr scratch) {
+  boost::container::small_vector<Buffer*, 4> inputs;
+  for (Value* input : recipe.inputs) {
+    inputs.push_back(input == recipe.overwritten ? scratch.get() : input->buffer.get());
   }
-  throw std::runtime_error(
-      "ebbtide: a random op gave other numbers when it was recomputed, most likely because "
-      "another thread draws from the same generator. Give that thread its own generator, or "
-      "pass recompute=False.");
+  Buffers made = recipe.kernel->replay({inputs.data(), inputs.size()});
+  if (scratch) made.front() = std::move(scratch);
+  return made;
 }
 
 }  // namespace
 
-Residency::Residency(Device& device, std::unique_ptr<TransferBackend> transfer,
+Residency::Residency(Device& device, Verifier& verifier, std::unique_ptr<TransferBackend> transfer,
                      std::int64_t host_budget_bytes, std::int64_t large_bytes, Warn warn)
     : device_(device),
+      verifier_(verifier),
       warn_(std::move(warn)),
       transfer_(std::move(transfer)),
       large_bytes_(large_bytes) {
@@ -87,6 +84,7 @@ Value& Residency::supersede(Value& value, BufferPtr old_contents) {
   next.first_saved_tick = value.first_saved_tick;
   next.placement = value.placement;
   next.is_foreign = value.is_foreign;
+  next.is_refuted = value.is_refuted;
   next.has_gradient = value.has_gradient;
   next.is_weight = std::exchange(value.is_weight, false);
   next.counts_as_kept = std::exchange(value.counts_as_kept, false);
@@ -131,6 +129,7 @@ void Residency::update_lists(Value& value) {
 void Residency::set_with_program(Value& value, bool is_with_program) {
   if (std::exchange(value.is_with_program, is_with_program) && !is_with_program)
     note_release(value);
+  if (is_with_program) value.checksum.reset();
   update_hold(value);
 }
 
@@ -237,37 +236,23 @@ void Residency::release_host(Value& value) {
 bool Residency::drop(Value& value) {
   finish_copy(value);
   if (value.recipe == nullptr && !value.is_on_host()) return false;
+  // A replay for the sake of another output would take the place of the copy on the host.
+  const bool may_be_replayed =
+      value.recipe != nullptr && (!value.is_on_host() || value.recipe->outputs.size() > 1);
+  // A checksum of the whole may be from when its op ran, and the program has had it since.
+  if (value.is_saved() && may_be_replayed &&
+      (!value.checksum || value.comparison == Value::Comparison::kWhole)) {
+    verifier_.note_contents(value);
+  }
   if (std::exchange(value.counts_as_kept, false)) stats_.kept_bytes -= value.bytes;
   take_buffer(value);
   return true;
 }
 
-std::uint64_t Residency::extend_checksum(std::uint64_t checksum, ReplayCheck check,
-                                         Buffer& output) {
-  return mix(checksum,
-             check == ReplayCheck::kAll ? device_.fingerprint(output) : device_.sample(output));
-}
-
-void Residency::check_replays(Recipe& recipe, ReplayCheck check) {
-  recipe.check = check;
-  for (Value* output : recipe.outputs) {
-    recipe.checksum = extend_checksum(recipe.checksum, check, *output->buffer);
-  }
-}
-
 void Residency::replay(Recipe& recipe, BufferPtr scratch) {
-  boost::container::small_vector<Buffer*, 4> inputs;
-  for (Value* input : recipe.inputs) {
-    inputs.push_back(input == recipe.overwritten ? scratch.get() : input->buffer.get());
-  }
-  Buffers made = recipe.kernel->replay({inputs.data(), inputs.size()});
-  if (scratch) made.front() = std::move(scratch);
+  Buffers made = run_recipe(recipe, std::move(scratch));
   ++stats_.recomputed_ops;
-  if (recipe.check != ReplayCheck::kNone) {
-    std::uint64_t checksum = 0;
-    for (const auto& buffer : made) checksum = extend_checksum(checksum, recipe.check, *buffer);
-    if (checksum != recipe.checksum) throw_other_bits(recipe);
-  }
+  Values remade;
   for (std::size_t index = 0; index < recipe.outputs.size(); ++index) {
     Value* output = recipe.outputs[index];
     if (output == nullptr || output->is_on_device()) continue;
@@ -275,7 +260,18 @@ void Residency::replay(Recipe& recipe, BufferPtr scratch) {
     output->fingerprint.reset();
     if (output->is_saved()) stats_.recomputed_bytes += output->bytes;
     place(*output, std::move(made[index]), true);
+    remade.push_back(output);
   }
+  verifier_.note_replay(recipe, {remade.data(), remade.size()});
+}
+
+bool Residency::repeats(Recipe& recipe, BufferPtr scratch) {
+  const Buffers made = run_recipe(recipe, std::move(scratch));
+  const auto is_same = [&](Value* output, const BufferPtr& again) {
+    return output == nullptr || output->comparison == Value::Comparison::kNone ||
+           device_.fingerprint(*output->buffer) == device_.fingerprint(*again);
+  };
+  return std::ranges::equal(recipe.outputs, made, is_same);
 }
 
 std::vector<Value*> Residency::dependents(Value& root) {
@@ -372,6 +368,7 @@ void Residency::collect_garbage() {
   }
   std::erase_if(values_, is_garbage);
   std::erase_if(recipes_, is_garbage);
+  for (const auto& recipe : recipes_) recipe->origin.op = planner::kNone;
   has_copy_failed_ = false;
 }
 

@@ -10,6 +10,7 @@
 
 #include "runtime/transfer/host_pool.h"
 #include "runtime/values/value_sets.h"
+#include "runtime/values/verifier.h"
 
 namespace ebbtide::runtime {
 
@@ -19,7 +20,7 @@ namespace ebbtide::runtime {
 class Residency {
  public:
   /// Without a back end, nothing is offloaded. Values from `large_bytes` up count as large.
-  Residency(Device& device, std::unique_ptr<TransferBackend> transfer,
+  Residency(Device& device, Verifier& verifier, std::unique_ptr<TransferBackend> transfer,
             std::int64_t host_budget_bytes, std::int64_t large_bytes, Warn warn);
   ~Residency();
 
@@ -29,8 +30,6 @@ class Residency {
   [[nodiscard]] Value* find(const void* identity) { return by_identity_.find(identity); }
   /// Links a new recipe to its values. The caller fills in the rest. `rewritten` may be null.
   Recipe& add_recipe(const Values& inputs, Value* rewritten, const Values& outputs);
-  /// From now on each replay is compared with the outputs as they are now, on the device.
-  void check_replays(Recipe& recipe, ReplayCheck check);
   /// The storage is about to get, or has got, new contents. Returns the value for those. The old
   /// value lives on in `old_contents`, or else off the device.
   Value& supersede(Value& value, BufferPtr old_contents);
@@ -65,6 +64,8 @@ class Residency {
   bool drop(Value& value);
   /// All inputs must be on the device. `scratch` is what the op may write into, if it writes.
   void replay(Recipe& recipe, BufferPtr scratch);
+  /// The same, for outputs that are on the device still. Returns whether all came out the same.
+  bool repeats(Recipe& recipe, BufferPtr scratch);
   /// Returns the held buffer of a value that only the runtime holds. The value leaves the device.
   BufferPtr take_buffer(Value& value);
 
@@ -106,11 +107,11 @@ class Residency {
   void finish_copy(Value& value);
   void give_up_copy_out(Value& value, const std::exception& error);
   void release_host(Value& value);
-  std::uint64_t extend_checksum(std::uint64_t checksum, ReplayCheck check, Buffer& output);
   /// The values that lose their recipes if the root goes.
   std::vector<Value*> dependents(Value& root);
 
   Device& device_;
+  Verifier& verifier_;
   Warn warn_;
   std::unique_ptr<TransferBackend> transfer_;
   std::optional<HostPool> host_pool_;

@@ -6,10 +6,12 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "planner/graph.h"
 #include "runtime/transfer/transfer.h"
+#include "runtime/values/checksum.h"
 #include "runtime/values/details.h"
 #include "runtime/values/device.h"
 
@@ -30,8 +32,16 @@ struct PartialRead {
   bool is_confirmed = false;
 };
 
-/// How much of a replay's outputs is compared with those of the first run.
-enum class ReplayCheck : std::uint8_t { kNone, kSample, kAll };
+/// Which op of the program a recipe is of.
+struct OpOrigin {
+  /// As in OpCall.
+  std::string_view name;
+  std::uint64_t kind = 0;
+  /// Stands for the op together with the kinds of all ops before it in its step.
+  std::uint64_t site = 0;
+  /// Its place in the open step; kNone if it ran in an earlier one.
+  planner::OpId op = planner::kNone;
+};
 
 /// How to make some values again. While any output points to it, each input can be had: it is
 /// held, or on the host, or has a recipe itself. An input without a recipe is called a root.
@@ -47,9 +57,7 @@ struct Recipe {
   /// When the op first ran. Ticks rise from op to op, across steps.
   std::int64_t tick = 0;
   std::vector<PartialRead> partial_reads;
-  ReplayCheck check = ReplayCheck::kNone;
-  /// Of the first run's outputs, as far as `check` asks.
-  std::uint64_t checksum = 0;
+  OpOrigin origin;
   /// The last walk that reached it; see Residency::new_visit.
   std::uint64_t visit = 0;
 
@@ -71,6 +79,15 @@ struct Save {
 
 /// One storage at one version. The members that every op touches come first.
 struct Value {
+  /// How much of it is compared after a replay.
+  enum class Comparison : std::uint8_t {
+    kAsConfigured,
+    /// Indices picked its op's reads, so no fingerprint of those can stand in.
+    kWhole,
+    /// Its op may leave bytes unwritten.
+    kNone,
+  };
+
   std::int64_t bytes = 0;
   /// Null while the value is off the device.
   BufferPtr buffer;
@@ -104,6 +121,9 @@ struct Value {
   bool counts_as_kept = false;
   /// Some recipe has a PartialRead of it.
   bool is_read_in_part = false;
+  /// A replay has given it other bits than it had, so backward must not read it.
+  bool is_refuted = false;
+  Comparison comparison = Comparison::kAsConfigured;
   /// Its places in Residency's lists.
   std::int32_t polled_index = -1;
   std::int32_t evictable_index = -1;
@@ -120,6 +140,11 @@ struct Value {
   std::optional<std::uint64_t> fingerprint;
   /// A copy of its contents, made where such a write must be survived.
   BufferPtr backup;
+  /// What a replay must give. Null until it is dropped, and once the program has had it again.
+  Checksum checksum;
+  Sample sample;
+  /// The Verifier's number for the replay that made it, if there was nothing to compare it with.
+  std::int64_t unchecked_replay = -1;
 
   /// When it was last saved or read by a recipe, which tells when backward will want it.
   std::int64_t tick = 0;

@@ -25,11 +25,25 @@ torch_ext::NamedWeights named_weights(const torch::jit::Module& module) {
   return weights;
 }
 
+std::function<torch_ext::NamedWeights()> weak_namer(const torch::nn::Module& module) {
+  return [weak = module.weak_from_this()] {
+    const auto alive = weak.lock();
+    return alive ? named_weights(*alive) : torch_ext::NamedWeights();
+  };
+}
+
+std::function<torch_ext::NamedWeights()> weak_namer(const torch::jit::Module& module) {
+  return [weak = c10::weak_intrusive_ptr<c10::ivalue::Object>(module._ivalue())] {
+    const auto alive = weak.lock();
+    return alive ? named_weights(torch::jit::Module(alive)) : torch_ext::NamedWeights();
+  };
+}
+
 template <typename Module>
 std::unique_ptr<torch_ext::Scope> call_into(const Module& module,
                                             const std::shared_ptr<torch_ext::RuntimeCore>& core) {
   if (!c10::GradMode::is_enabled()) return nullptr;
-  torch_ext::StepTensors tensors;
+  torch_ext::StepTensors tensors{.name_weights = weak_namer(module)};
   for (const at::Tensor& weight : module.parameters()) tensors.weights.push_back(weight);
   for (const at::Tensor& buffer : module.buffers()) tensors.weights.push_back(buffer);
   return std::make_unique<torch_ext::Scope>(core, std::move(tensors), false);

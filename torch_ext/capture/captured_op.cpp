@@ -34,6 +34,10 @@ std::int32_t add_once(runtime::Values& values, runtime::Value& value) {
   return std::ssize(values) - 1;
 }
 
+bool covers_its_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
 }  // namespace
 
 bool CapturedOp::concerns(Session& session, const Invocation& invocation,
@@ -147,12 +151,6 @@ void CapturedOp::run_logged(OpSite& site) {
       const bool is_on_cpu = device.torch_device().is_cpu();
       if (device.is_accelerator() || (kernel && is_on_cpu)) random_state = take_random_state(site);
       if (kernel && random_state) kernel->set_random_state(*random_state);
-      // Another thread can draw between the snapshot and the op. On the CPU that is cheap to
-      // notice. An op that writes an input may have filled only a part of it.
-      if (is_on_cpu) {
-        result.check = call_.overwritten == nullptr ? runtime::ReplayCheck::kSample
-                                                    : runtime::ReplayCheck::kAll;
-      }
     }
     launch(random_state, !call_.is_foreseen);
   } catch (...) {
@@ -160,7 +158,7 @@ void CapturedOp::run_logged(OpSite& site) {
     throw;
   }
 
-  const std::int64_t output_bytes = adopt_results(saves, kernel.get(), result.outputs);
+  const std::int64_t output_bytes = adopt_results(saves, kernel.get(), result);
   if (!call_.is_foreseen) result.measured = device.finish_op(output_bytes);
   if (call_.wants_detail) result.detail = detail(output_bytes);
   result.kernel = std::move(kernel);
@@ -180,8 +178,7 @@ bool CapturedOp::fills_its_storage() const {
   if (!traits_.fills || tensors_.written.size() != 1) return false;
   const at::Tensor& target = tensors_.written.front();
   const auto aliases_target = [&](const at::Tensor& tensor) { return tensor.is_alias_of(target); };
-  return session_->holdings().manages(target) && target.is_non_overlapping_and_dense() &&
-         target.nbytes() == target.storage().nbytes() &&
+  return session_->holdings().manages(target) && covers_its_storage(target) &&
          std::ranges::all_of(tensors_.all, is_plain) &&
          std::ranges::count_if(tensors_.all, aliases_target) == 1;
 }
@@ -190,14 +187,21 @@ void CapturedOp::describe_call(const OpSite& site) {
   const Mark mark = current_mark();
   const bool has_gradients = c10::GradMode::is_enabled();
   call_.name = traits_.name;
+  call_.kind = traits_.hash;
   call_.key = traits_.hash + 2 * static_cast<std::uint64_t>(mark) + (has_gradients ? 1 : 0);
   call_.is_backward = is_in_backward();
+  const ManagedDevice& device = session_->device();
+  const Repeatability repeatability =
+      repeatability_now(traits_, device.kind() == planner::DeviceKind::kCpu, site.arguments);
+  // A trace has no bits to compare, and takes a trial for passed.
+  call_.needs_trial =
+      repeatability == Repeatability::kAfterTrial && !device.torch_device().is_meta();
+  // So many backward kernels add with atomics that one good trial proves too little.
+  const bool may_repeat =
+      repeatability != Repeatability::kNever && (traits_.is_classed || !call_.is_backward);
   // With gradients off this may be a custom Function, which is free to write through pointers.
-  call_.is_replayable =
-      has_gradients && mark == Mark::kNone && is_on_home_stream_ &&
-      is_plain_dispatch(invocation_.keys) &&
-      is_repeatable(traits_, session_->device().kind() == planner::DeviceKind::kCpu,
-                    site.arguments);
+  call_.is_replayable = has_gradients && mark == Mark::kNone && is_on_home_stream_ && may_repeat &&
+                        is_plain_dispatch(invocation_.keys);
   call_.fills = call_.is_replayable && fills_its_storage();
   for (std::size_t index = 0; index < tensors_.all.size(); ++index) {
     origins_.push_back(describe_tensor(tensors_.all[index], tensors_.places[index]));
@@ -328,16 +332,22 @@ void CapturedOp::launch(std::optional<RandomState>& random_state, bool is_measur
 
 /// Returns the size of the new values.
 std::int64_t CapturedOp::adopt_results(const DeferredSaves& saves, RecordedOp* kernel,
-                                       runtime::Values& outputs) {
+                                       runtime::OpResult& result) {
   runtime::Engine& engine = session_->engine();
   std::int64_t output_bytes = 0;
-  const auto adopt = [&](const at::Tensor& tensor) {
-    outputs.push_back(&session_->adopt(tensor, false));
-    if (!is_on_home_stream_) session_->device().take_in(tensor.storage());
-    output_bytes += outputs.back()->bytes;
-    return outputs.back()->bytes;
-  };
   std::int32_t position = -1;
+  const auto adopt = [&](const at::Tensor& tensor) {
+    runtime::Value& value = session_->adopt(tensor, false);
+    result.outputs.push_back(&value);
+    if (traits_.has_unwritten_results && position > 0) {
+      value.comparison = runtime::Value::Comparison::kNone;
+    } else if (kernel != nullptr && !covers_its_storage(tensor)) {
+      result.unverifiable.push_back(&value);
+    }
+    if (!is_on_home_stream_) session_->device().take_in(tensor.storage());
+    output_bytes += value.bytes;
+    return value.bytes;
+  };
   for (const c10::IValue& returned : invocation_.results) {
     for_each_tensor(returned, [&](const at::Tensor& tensor, int) {
       ++position;

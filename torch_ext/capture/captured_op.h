@@ -46,7 +46,7 @@ class CapturedOp {
   void run_kernel();
   void launch(std::optional<RandomState>& random_state, bool is_measured);
   std::int64_t adopt_results(const DeferredSaves& saves, RecordedOp* kernel,
-                             runtime::Values& outputs);
+                             runtime::OpResult& result);
   [[nodiscard]] runtime::OpDetail detail(std::int64_t output_bytes) const;
   void keep_what_others_may_use(const runtime::Values& outputs);
   [[nodiscard]] std::string describe() const;

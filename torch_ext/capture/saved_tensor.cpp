@@ -84,7 +84,7 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
     // Autograd keeps a leaf that it trains alive anyway.
     if (!is_plain(tensor) || (tensor.is_leaf() && tensor.requires_grad())) return keep_tensor();
     view_ = TensorView(tensor);
-    if (!is_output_of_newest_node(tensor)) original_ = WeakTensor(tensor.getIntrusivePtr());
+    if (!is_output_of_saving_node(tensor)) original_ = WeakTensor(tensor.getIntrusivePtr());
     mark_ = current_mark();
     if (deferred_saves != nullptr) {
       waits_in_ = deferred_saves;
@@ -169,7 +169,9 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   }
 
   at::Tensor rebuild() {
-    c10::Storage storage = storage_of(*session_->engine().unpack(*save_, tick_).buffer);
+    const runtime::Value& value = session_->engine().unpack(*save_, tick_);
+    c10::Storage storage = storage_of(*value.buffer);
+    session_->after_unpack(value);
     session_->device().hand_over(storage);
     std::optional<BareDispatch> outside_inference_mode;
     if (c10::InferenceMode::is_enabled()) outside_inference_mode.emplace();

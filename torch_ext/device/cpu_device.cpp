@@ -1,9 +1,3 @@
-#include <xxhash.h>
-#if defined(__x86_64__) && __has_include(<xxh_x86dispatch.h>)
-// It redirects the same calls to the widest vectors that the processor has.
-#include <xxh_x86dispatch.h>
-#endif
-
 #include <unordered_map>
 
 #include "runtime/support/stopwatch.h"
@@ -12,6 +6,7 @@
 #include "torch_ext/device/cpu_ledger.h"
 #include "torch_ext/device/managed_device.h"
 #include "torch_ext/device/storage_buffer.h"
+#include "torch_ext/support/xxhash.h"
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -76,16 +71,6 @@ class CpuDevice final : public ManagedDevice {
                                    const runtime::Region& region) override {
     return hash_runs(static_cast<const char*>(buffer.data()) + region.offset_bytes,
                      region.run_bytes, region.dimensions, 0);
-  }
-
-  /// A draw that starts at another point of the generator's sequence differs throughout.
-  std::uint64_t sample(runtime::Buffer& buffer) override {
-    constexpr std::size_t kWindowBytes = 8192;
-    const auto bytes = static_cast<std::size_t>(buffer.bytes());
-    if (bytes <= 2 * kWindowBytes) return fingerprint(buffer);
-    const auto* data = static_cast<const char*>(buffer.data());
-    return XXH3_64bits_withSeed(data + bytes - kWindowBytes, kWindowBytes,
-                                XXH3_64bits(data, kWindowBytes));
   }
 
   void note_op(std::uint64_t /*size_key*/) override {

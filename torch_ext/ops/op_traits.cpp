@@ -13,41 +13,18 @@ namespace ebbtide::torch_ext {
 namespace {
 
 using Names = std::initializer_list<std::string_view>;
-using Repeatability = OpTraits::Repeatability;
 using Role = OpTraits::Role;
 
 bool is_one_of(std::string_view name, Names names) {
   return std::ranges::find(names, name) != names.end();
 }
 
-bool mentions(std::string_view name, Names parts) {
-  return std::ranges::any_of(parts, [&](auto part) { return name.find(part) != name.npos; });
-}
-
-/// Follows the list in the documentation of torch.use_deterministic_algorithms.
-Repeatability repeatability_of(std::string_view name) {
-  // Uninitialised or resized memory, state outside the arguments, or no deterministic kernel.
-  if (mentions(name, {"empty", "resize", "_rnn", "lstm", "histc", "bincount", "max_unpool",
-                      "ctc_loss", "index_reduce", "scatter_reduce", "pin_memory", "_foreach",
-                      "_lazy_clone", "from_file", "_stats", "_assert", "_backward"}) ||
-      is_one_of(name,
-                {"set_", "put", "put_", "median", "nanmedian", "kthvalue", "record_stream"})) {
-    return Repeatability::kNever;
-  }
-  if (mentions(name, {"index_put", "index_copy", "masked_index_put"})) {
-    return Repeatability::kIfDeterministic;
-  }
-  if (mentions(name, {"index_add", "cumsum", "cumprod", "nll_loss2d", "segment_reduce"}) ||
-      name.starts_with("scatter")) {
-    return Repeatability::kOnCpuOrIfDeterministic;
-  }
-  return mentions(name, {"convolution", "conv_"}) ? Repeatability::kConvolution
-                                                  : Repeatability::kAlways;
-}
-
 OpTraits::Arithmetic arithmetic_of(std::string_view name) {
   using enum OpTraits::Arithmetic;
-  if (mentions(name, {"empty"})) return kNothing;
+  if (is_one_of(name, {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty",
+                       "new_empty_strided"})) {
+    return kNothing;
+  }
   if (is_one_of(name, {"mm", "addmm", "bmm", "baddbmm", "addbmm", "addmm_", "baddbmm_"}))
     return kProduct;
   if (name == "convolution" || name == "_convolution") return kConvolution;
@@ -60,7 +37,9 @@ Role role_of(const c10::OperatorHandle& op, std::string_view name, bool writes) 
   if (name == "lift_fresh") return Role::kLift;
   if (name == "detach") return Role::kDetach;
   if (name == "_has_compatible_shallow_copy_type") return Role::kRebind;
-  if (op.hasTag(at::Tag::inplace_view) && !mentions(name, {"resize", "set_"})) {
+  if (op.hasTag(at::Tag::inplace_view) &&
+      !is_one_of(name,
+                 {"resize_", "resize_as_", "resize_as_sparse_", "set_", "shallow_copy_data_"})) {
     return Role::kReshapesInPlace;
   }
   const auto makes_tensor = [](const c10::Argument& result) {
@@ -88,8 +67,12 @@ OpTraits describe(const c10::OperatorHandle& op) {
   const std::string_view name = std::string_view(traits.name).substr(traits.name.find("::") + 2);
   // Their schemas do not own up to what they write.
   traits.is_collective = traits.name.starts_with("c10d::");
-  const bool is_batch_norm = is_aten && mentions(name, {"batch_norm"}) &&
-                             !mentions(name, {"backward", "_no_", "functional"});
+  const bool is_batch_norm =
+      is_aten &&
+      is_one_of(name, {"_batch_norm_impl_index", "_batch_norm_with_update",
+                       "_native_batch_norm_legit", "batch_norm", "batch_norm_gather_stats",
+                       "batch_norm_gather_stats_with_counts", "batch_norm_update_stats",
+                       "cudnn_batch_norm", "miopen_batch_norm", "native_batch_norm"});
 
   std::uint8_t position = 0;
   for (const c10::Argument& argument : op.schema().arguments()) {
@@ -112,14 +95,20 @@ OpTraits describe(const c10::OperatorHandle& op) {
     return traits;
   }
   traits.role = role_of(op, name, !traits.written.empty());
-  traits.repeatability =
-      op.hasTag(at::Tag::nondeterministic_bitwise) ? Repeatability::kNever : repeatability_of(name);
+  const std::optional<ReplayClass> listed = find_replay_class(name);
+  traits.is_classed = listed.has_value();
+  if (!op.hasTag(at::Tag::nondeterministic_bitwise)) {
+    traits.replay_class =
+        listed.value_or(ReplayClass{Repeatability::kAfterTrial, Repeatability::kAfterTrial});
+  }
+  traits.has_unwritten_results = has_unwritten_results(name);
   traits.arithmetic = arithmetic_of(name);
   traits.is_sliceable = name == "_softmax_backward_data" && traits.written.empty();
   traits.has_unforeseeable_size = op.hasTag(at::Tag::dynamic_output_shape);
   traits.is_gather = is_one_of(name, {"embedding", "gather", "index", "index_select", "take"});
   traits.is_pointwise = op.hasTag(at::Tag::pointwise);
-  traits.is_heavy = name.ends_with("mm") || mentions(name, {"conv", "attention"});
+  traits.is_heavy = traits.arithmetic > OpTraits::Arithmetic::kLight || name.ends_with("mm") ||
+                    traits.replay_class.on_accelerator == Repeatability::kConvolution;
   traits.is_random = op.hasTag(at::Tag::nondeterministic_seeded) || traits.generator >= 0;
   traits.fills =
       is_one_of(name, {"copy_", "fill_", "zero_", "bernoulli_", "uniform_", "normal_", "random_",
@@ -152,28 +141,23 @@ const OpTraits& traits_of(const c10::OperatorHandle& op) {
   return (seen_here[op] = known)->traits;
 }
 
-bool is_repeatable(const OpTraits& traits, bool is_on_cpu, c10::ArrayRef<c10::IValue> arguments) {
-  if (traits.repeatability == Repeatability::kAlways) return true;
+Repeatability repeatability_now(const OpTraits& traits, bool is_on_cpu,
+                                c10::ArrayRef<c10::IValue> arguments) {
+  using enum Repeatability;
+  const Repeatability listed =
+      is_on_cpu ? traits.replay_class.on_cpu : traits.replay_class.on_accelerator;
+  if (listed != kIfDeterministic && listed != kConvolution) return listed;
   const at::Context& flags = at::globalContext();
   const bool is_deterministic =
       flags.deterministicAlgorithms() && !flags.deterministicAlgorithmsWarnOnly();
-  switch (traits.repeatability) {
-    case Repeatability::kIfDeterministic:
-      return is_deterministic;
-    case Repeatability::kOnCpuOrIfDeterministic:
-      return is_on_cpu || is_deterministic;
-    case Repeatability::kConvolution: {
-      if (is_on_cpu) return true;
-      // Benchmarks choose per thread, and a transposed convolution may use atomics.
-      constexpr std::size_t kTransposed = 6;
-      const bool is_forward = arguments.size() > kTransposed && arguments[kTransposed].isBool() &&
-                              !arguments[kTransposed].toBool();
-      return !flags.benchmarkCuDNN() &&
-             (is_forward || is_deterministic || flags.deterministicCuDNN());
-    }
-    default:
-      return false;
-  }
+  if (listed == kIfDeterministic) return is_deterministic ? kAlways : kNever;
+  // Benchmarks choose per thread, and a transposed convolution may use atomics.
+  constexpr std::size_t kTransposed = 6;
+  const bool is_forward = arguments.size() > kTransposed && arguments[kTransposed].isBool() &&
+                          !arguments[kTransposed].toBool();
+  const bool repeats =
+      !flags.benchmarkCuDNN() && (is_forward || is_deterministic || flags.deterministicCuDNN());
+  return repeats ? kAlways : kNever;
 }
 
 }  // namespace ebbtide::torch_ext

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <string>
 
+#include "torch_ext/ops/replay_table.h"
+
 namespace ebbtide::torch_ext {
 
 struct OpTraits {
@@ -22,15 +24,6 @@ struct OpTraits {
     kLift,
     /// Precedes every `tensor.data = other`.
     kRebind,
-  };
-  enum class Repeatability : std::uint8_t {
-    kAlways,
-    /// It uses atomics, or writes one place from several threads, unless determinism is on.
-    kIfDeterministic,
-    /// The same, on accelerators only.
-    kOnCpuOrIfDeterministic,
-    kConvolution,
-    kNever,
   };
   /// How its arithmetic follows from its shapes.
   enum class Arithmetic : std::uint8_t {
@@ -58,7 +51,10 @@ struct OpTraits {
   /// It reads only those parts of its first argument that indices pick.
   bool is_gather = false;
   Role role = Role::kCompute;
-  Repeatability repeatability = Repeatability::kNever;
+  ReplayClass replay_class;
+  /// The table of replay_table.h lists it.
+  bool is_classed = false;
+  bool has_unwritten_results = false;
   Arithmetic arithmetic = Arithmetic::kLight;
   /// It has a kernel that is made of other ops.
   bool is_composite = false;
@@ -85,8 +81,10 @@ struct OpTraits {
 /// The result is valid for the rest of the process, on any thread.
 const OpTraits& traits_of(const c10::OperatorHandle& op);
 
-/// Whether running the op again, under the present flags, would give the same bits.
-bool is_repeatable(const OpTraits& traits, bool is_on_cpu, c10::ArrayRef<c10::IValue> arguments);
+/// Whether running the op again, under the present flags, would give the same bits: kAlways,
+/// kAfterTrial or kNever.
+Repeatability repeatability_now(const OpTraits& traits, bool is_on_cpu,
+                                c10::ArrayRef<c10::IValue> arguments);
 
 inline bool draws_random_numbers(const OpTraits& traits, c10::ArrayRef<c10::IValue> arguments) {
   return traits.is_random &&

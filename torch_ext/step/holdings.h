@@ -3,14 +3,20 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "torch_ext/device/managed_device.h"
 #include "torch_ext/step/optimizer_state.h"
 
 namespace ebbtide::torch_ext {
+
+/// Weights with their names, as named_parameters() gives them.
+using NamedWeights = std::vector<std::pair<std::string, at::Tensor>>;
 
 /// What the front end knows a step to use, before the step runs.
 struct StepTensors {
@@ -21,6 +27,8 @@ struct StepTensors {
   std::vector<std::shared_ptr<OptimizerState>> optimizer_states;
   /// Weights may be freed and gathered again in mid-step, as FSDP does.
   bool is_sharded = false;
+  /// For error messages. It may be empty, and must keep no model alive.
+  std::function<NamedWeights()> name_weights;
 };
 
 /// The memory that no eviction can free: weights, their gradients and their optimizer state.

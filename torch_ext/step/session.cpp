@@ -7,6 +7,7 @@
 
 #include "torch_ext/ops/op_work.h"
 #include "torch_ext/step/budget_message.h"
+#include "torch_ext/step/mismatch_message.h"
 #include "torch_ext/step/session_setup.h"
 #include "torch_ext/support/fork_count.h"
 #include "torch_ext/support/host_language.h"
@@ -69,9 +70,10 @@ Session::Session(const Settings& settings, c10::Device device,
                  std::function<bool(std::int64_t)> evict_elsewhere)
     : device_(make_device(settings, device)),
       limits_(limits_for(settings, *device_)),
-      engine_(
-          *device_, keep_pointer(make_transfer(settings, limits_, *device_)),
-          {limits_, budget_terms(std::move(evict_elsewhere)), planning_options(settings), warn}),
+      engine_(*device_, keep_pointer(make_transfer(settings, limits_, *device_)),
+              {limits_, budget_terms(std::move(evict_elsewhere)), planning_options(settings), warn,
+               make_checksummer(settings, limits_, *device_),
+               settings.verification == Verification::kAll}),
       holdings_(*device_),
       state_finder_(holdings_),
       fork_count_(fork_count()) {
@@ -103,6 +105,7 @@ void Session::enter_scope(const StepTensors& tensors, bool is_explicit) {
     close();
   }
   origin_.is_sharded = tensors.is_sharded;
+  if (tensors.name_weights) origin_.name_weights = tensors.name_weights;
   if (!is_in_step()) {
     origin_.is_in_backward = is_in_backward();
     begin_step(tensors);
@@ -239,6 +242,28 @@ void Session::before_unpack(SaveGroup& group) {
   advance(c10::GradMode::is_enabled() ? StepEvent::kBackwardWithGraph : StepEvent::kBackward);
 }
 
+void Session::after_unpack(const runtime::Value& value) {
+  if (engine_.has_unchecked_replays()) check_replays(!is_in_backward());
+  TORCH_CHECK(!value.is_refuted,
+              "ebbtide: backward needs a tensor that came out with other bits when it was "
+              "recomputed. Run the forward pass again.");
+  if (!engine_.has_unchecked_replays() || checking_backward_id_ == backward_id()) return;
+  checking_backward_id_ = backward_id();
+  run_at_end_of_backward([session = shared_from_this()] {
+    const Lock lock(*session);
+    session->check_replays(true);
+  });
+}
+
+void Session::check_replays(bool may_wait) {
+  const std::optional<runtime::Mismatch> mismatch = engine_.find_mismatch(may_wait);
+  if (!mismatch) return;
+  advance(StepEvent::kFail);
+  groups_.spend_all();
+  const NamedWeights weights = origin_.name_weights ? origin_.name_weights() : NamedWeights();
+  TORCH_CHECK(false, explain(*mismatch, engine_.record(), modules_of(weights)));
+}
+
 runtime::Value& Session::adopt_foreign(const at::Tensor& tensor) {
   const at::TensorBase* base = trained_leaf_under(tensor);
   const bool has_gradient = base != nullptr && add_weight(at::Tensor(*base));
@@ -275,6 +300,8 @@ void Session::find_state(c10::ArrayRef<at::Tensor> arguments, c10::ArrayRef<at::
 }
 
 void Session::begin_update() {
+  // An optimizer may step in a hook, before backward has ended.
+  if (is_in_backward()) check_replays(true);
   const std::int64_t unseen_peak_bytes = device_->take_unseen_peak_bytes();
   if (is_in_step()) engine_.note_peak(unseen_peak_bytes);
   update_.begin(engine_.stats().peak_bytes);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -23,7 +24,7 @@ namespace ebbtide::torch_ext {
 /// One runtime on one device. It decides when steps begin and end, and introduces tensors to the
 /// engine. Between steps it stays active while saved tensors are left, since writes to what they
 /// rest on must still be seen. Unless it says otherwise, a function needs a Lock.
-class Session {
+class Session : public std::enable_shared_from_this<Session> {
  public:
   /// The lock is recursive. Saves that were released meanwhile take effect as the outermost one
   /// ends.
@@ -109,6 +110,9 @@ class Session {
   std::shared_ptr<SaveGroup> join_group();
   /// Backward is about to unpack one of the group's saves.
   void before_unpack(SaveGroup& group);
+  /// Throws c10::Error if a replay has given other bits: now if that is known, and otherwise as the
+  /// running backward ends.
+  void after_unpack(const runtime::Value& value);
   void find_state(c10::ArrayRef<at::Tensor> arguments, c10::ArrayRef<at::Tensor> written);
   Stats stats();
   /// Both throw c10::Error if no step has run through backward.
@@ -124,6 +128,7 @@ class Session {
     bool is_in_backward = false;
     bool is_sharded = false;
     std::int64_t optimizer_bytes = 0;
+    std::function<NamedWeights()> name_weights;
   };
 
   Session(const Settings& settings, c10::Device device,
@@ -137,6 +142,8 @@ class Session {
   }
   void begin_step(const StepTensors& tensors);
   void end_step();
+  /// Ends the step as a failure and throws c10::Error, if a replay has given other bits.
+  void check_replays(bool may_wait);
   /// Returns whether it has a gradient.
   bool add_weight(const at::Tensor& weight);
   runtime::Value& adopt_foreign(const at::Tensor& tensor);
@@ -168,6 +175,8 @@ class Session {
   std::atomic<int> open_scopes_ = 0;
   /// The engine's count, for threads that do not hold the lock.
   std::atomic<std::int64_t> save_count_ = 0;
+  /// The backward at whose end replays will be checked.
+  std::optional<int> checking_backward_id_;
   bool has_warned_of_overshoot_ = false;
 };
 

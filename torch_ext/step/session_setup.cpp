@@ -2,6 +2,7 @@
 
 #include "planner/report/plan_line.h"
 #include "runtime/transfer/host_memory.h"
+#include "torch_ext/device/checksummers.h"
 #include "torch_ext/device/profiled_transfer.h"
 #include "torch_ext/support/host_language.h"
 
@@ -36,6 +37,16 @@ std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings
                                                         ManagedDevice& device) {
   if (limits.host_bytes == 0) return nullptr;
   return named_in_profiler(device.make_transfer(settings.link_bytes_per_second, warn));
+}
+
+std::unique_ptr<runtime::Checksummer> make_checksummer(const Settings& settings,
+                                                       const planner::Limits& limits,
+                                                       ManagedDevice& device) {
+  if (settings.verification == Verification::kOff || !limits.recompute) return nullptr;
+  if (device.torch_device().is_cpu()) return make_cpu_checksummer();
+  if (!device.is_accelerator()) return nullptr;
+  return make_accelerator_checksummer(device, limits.device_bytes,
+                                      settings.verification == Verification::kAll, warn);
 }
 
 runtime::PlanningOptions planning_options(const Settings& settings) {

@@ -17,6 +17,10 @@ planner::Limits limits_for(const Settings& settings, ManagedDevice& device);
 std::unique_ptr<runtime::TransferBackend> make_transfer(const Settings& settings,
                                                         const planner::Limits& limits,
                                                         ManagedDevice& device);
+/// Null if replays are not checked.
+std::unique_ptr<runtime::Checksummer> make_checksummer(const Settings& settings,
+                                                       const planner::Limits& limits,
+                                                       ManagedDevice& device);
 runtime::PlanningOptions planning_options(const Settings& settings);
 
 }  // namespace ebbtide::torch_ext

@@ -32,6 +32,13 @@ std::optional<Size> read(const char* option, const Amount& amount, bool is_rate 
   return Size{*bytes};
 }
 
+Verification read_verification(const std::string& word) {
+  if (word == "sample") return Verification::kSample;
+  if (word == "all") return Verification::kAll;
+  if (word == "off") return Verification::kOff;
+  refuse("verify", R"(expected "sample", "all" or "off", not ")" + word + '"');
+}
+
 bool is_disabled_by_environment() {
   const char* given = std::getenv("EBBTIDE_DISABLE");
   const std::string word = boost::to_lower_copy(std::string(given == nullptr ? "" : given));
@@ -46,6 +53,7 @@ Settings::Settings(const Options& options)
     : budget(read("budget", options.budget)),
       host_budget(read("host_budget", options.host_budget)),
       recompute(options.recompute),
+      verification(read_verification(options.verify)),
       is_disabled(is_disabled_by_environment()) {
   if (budget && budget->number == 0) refuse("budget", "it must be more than zero");
   if (const auto rate = read("link_bandwidth", options.link_bandwidth, true)) {

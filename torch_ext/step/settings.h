@@ -2,6 +2,7 @@
 
 #include <ebbtide/options.h>
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -14,6 +15,8 @@ namespace ebbtide::torch_ext {
 
 using planner::Size;
 
+enum class Verification : std::uint8_t { kOff, kSample, kAll };
+
 /// Options that have been checked. What is empty takes its default once the device is known.
 struct Settings {
   /// Throws std::invalid_argument, naming the option, or std::filesystem::filesystem_error.
@@ -23,6 +26,7 @@ struct Settings {
   std::optional<Size> host_budget;
   std::optional<double> link_bytes_per_second;
   bool recompute;
+  Verification verification;
   /// By EBBTIDE_DISABLE: steps run as if there were no runtime.
   bool is_disabled;
   std::shared_ptr<const planner::SavedPlan> saved_plan;

@@ -5,18 +5,15 @@
 #include <cstdint>
 #include <string>
 #include <unordered_map>
-#include <utility>
-#include <vector>
 
 #include "planner/step.h"
 #include "runtime/record/recording.h"
+#include "torch_ext/step/holdings.h"
 
 namespace ebbtide::torch_ext {
 
 /// The names of modules, by runtime::OpDetail::owner.
 using ModuleNames = std::unordered_map<std::uintptr_t, std::string>;
-/// Weights with their names, as named_parameters() gives them.
-using NamedWeights = std::vector<std::pair<std::string, at::Tensor>>;
 
 inline constexpr const char* kNoGraphYet =
     "ebbtide: there is no graph yet: no step has run through backward";

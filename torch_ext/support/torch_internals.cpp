@@ -5,10 +5,15 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
+
+#include <algorithm>
+#include <cctype>
+#include <utility>
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -21,6 +26,11 @@ using c10::DispatchKeySet;
 const DispatchKeySet kIncidentalKeys =
     c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset |
     DispatchKeySet({DispatchKey::Conjugate, DispatchKey::Negative});
+
+struct NodeInsides : torch::autograd::Node {
+  /// Some other node has an edge to it.
+  static bool has_parent(const Node& node) { return node.*(&NodeInsides::has_parent_); }
+};
 
 }  // namespace
 
@@ -70,8 +80,15 @@ bool is_accelerator_in_use() {
   return type && c10::getDeviceAllocator(*type)->initialized();
 }
 
-bool is_in_backward() {
-  return torch::autograd::get_current_graph_task_id() != -1;
+int backward_id() {
+  return torch::autograd::get_current_graph_task_id();
+}
+
+void run_at_end_of_backward(std::function<void()> work) {
+  using torch::autograd::Engine;
+  // A callback that another one queues runs after all that were queued during backward.
+  Engine::get_default_engine().queue_callback(
+      [work = std::move(work)] { Engine::get_default_engine().queue_callback(work); });
 }
 
 bool backward_keeps_graph() {
@@ -87,9 +104,20 @@ std::optional<std::uint64_t> forward_thread_id() {
   return node ? std::optional(node->thread_id()) : std::nullopt;
 }
 
-bool is_output_of_newest_node(const at::Tensor& tensor) {
+bool is_output_of_saving_node(const at::Tensor& tensor) {
   const auto& node = tensor.grad_fn();
-  return node && node->sequence_nr() + 1 == at::sequence_number::peek();
+  // The saving node has an edge to each input that it differentiates by.
+  if (!node || NodeInsides::has_parent(*node)) return false;
+  if (node->sequence_nr() + 1 == at::sequence_number::peek()) return true;
+  // Nodes are made after the saving one for inputs that are views of a base changed in place, and
+  // inside a custom Function. Unlike those of torch's own nodes, its name ends in no digit.
+  const auto is_newer = [&](const torch::autograd::Edge& edge) {
+    return edge.function && edge.function->num_outputs() > 0 &&
+           edge.function->sequence_nr() > node->sequence_nr();
+  };
+  const std::string name = node->name();
+  return std::ranges::any_of(node->next_edges(), is_newer) ||
+         (!name.empty() && std::isdigit(static_cast<unsigned char>(name.back())) == 0);
 }
 
 }  // namespace ebbtide::torch_ext

@@ -6,6 +6,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 namespace ebbtide::torch_ext {
@@ -64,13 +65,21 @@ bool is_known_to_capture(const Stream& stream) {
 /// Some accelerator has been used, so there may be tensors on it.
 bool is_accelerator_in_use();
 
-bool is_in_backward();
+/// Stands for the backward that this thread is in; -1 outside any.
+int backward_id();
+inline bool is_in_backward() {
+  return backward_id() != -1;
+}
+/// Call it in backward. The work runs after that of DDP and the like, and what it throws comes out
+/// of backward.
+void run_at_end_of_backward(std::function<void()> work);
 bool backward_keeps_graph();
 /// Numbers threads as autograd does.
 std::uint64_t this_thread_id();
 /// The thread that ran the forward of the node that backward is now running.
 std::optional<std::uint64_t> forward_thread_id();
-/// The tensor is an output of the newest node, so autograd would save a detached alias of it.
-bool is_output_of_newest_node(const at::Tensor& tensor);
+/// Of a tensor that is being saved: it is an output of the node that saves it, so autograd would
+/// save a detached alias of it.
+bool is_output_of_saving_node(const at::Tensor& tensor);
 
 }  // namespace ebbtide::torch_ext

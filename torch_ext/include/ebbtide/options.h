@@ -42,6 +42,9 @@ struct Options {
   /// A plan file. It is followed once the first step has shown that it matches. If it does not,
   /// there is a warning, and a new plan is made.
   std::filesystem::path plan{};
+  /// How much of each recomputed value is compared with the original: "sample", "all" or "off".
+  /// If they differ, backward throws c10::Error.
+  std::string verify = "sample";
 };
 
 }  // namespace ebbtide
