@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <random>
 #include <utility>
 
 namespace ebbtide::virtual_device {
@@ -17,8 +18,6 @@ constexpr std::int64_t kLargestSharingBytes = 10 * kScaledMebibyte;
 constexpr std::int64_t kSharedSegmentBytes = 20 * kScaledMebibyte;
 // Addresses only, until pages are mapped.
 constexpr std::int64_t kExpandableSegmentBytes = 4096 * kSharedSegmentBytes;
-// Reads as NaN in every floating-point type.
-constexpr int kPoison = 0xff;
 
 std::int64_t round_up(std::int64_t bytes, std::int64_t unit) {
   return (bytes + unit - 1) / unit * unit;
@@ -26,6 +25,16 @@ std::int64_t round_up(std::int64_t bytes, std::int64_t unit) {
 
 std::int64_t page_bytes(bool is_small) {
   return is_small ? kSmallSegmentBytes : kSharedSegmentBytes;
+}
+
+/// Reads as NaN in every floating-point type of 16 bits or more, and differs from call to call.
+void poison(std::span<std::byte> memory) {
+  constexpr std::uint64_t kNanBits = 0x7ff1'7ff1'7ff1'7ff1;
+  static std::mt19937_64 random;
+  const std::uint64_t word = random() | kNanBits;
+  for (std::size_t at = 0; at < memory.size(); at += sizeof(word)) {
+    std::memcpy(&memory[at], &word, sizeof(word));
+  }
 }
 
 }  // namespace
@@ -152,10 +161,9 @@ void BlockCache::collect_waiting() {
 
 void BlockCache::make_free(Blocks::iterator block) {
   const std::span<std::byte> memory(block->first, block->second.bytes);
-  Machine::get().submit(*block->second.stream,
-                        {.label = "reuse of a freed block", .writes = {memory}, .run = [memory] {
-                           std::memset(memory.data(), kPoison, memory.size());
-                         }});
+  Machine::get().submit(
+      *block->second.stream,
+      {.label = "reuse of a freed block", .writes = {memory}, .run = [memory] { poison(memory); }});
   block->second.is_free = true;
   if (const auto next = std::next(block); next != blocks_.end() && next->second.is_free &&
                                           next->second.segment == block->second.segment) {

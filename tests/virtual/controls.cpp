@@ -24,8 +24,17 @@ const std::map<std::string, bool Behaviour::*>& switches() {
       {"runs_copies_late", &Behaviour::runs_copies_late},
       {"host_runs_ahead", &Behaviour::host_runs_ahead},
       {"keeps_timeline", &Behaviour::keeps_timeline},
+      {"corrupts_copies", &Behaviour::corrupts_copies},
       {"spills", &Behaviour::spills},
       {"has_expandable_segments", &Behaviour::has_expandable_segments}};
+  return by_name;
+}
+
+const std::map<std::string, std::string Behaviour::*>& texts() {
+  static const std::map<std::string, std::string Behaviour::*> by_name{
+      {"omitted_waits", &Behaviour::omitted_waits},
+      {"failing_call", &Behaviour::failing_call},
+      {"unrepeatable_op", &Behaviour::unrepeatable_op}};
   return by_name;
 }
 
@@ -57,8 +66,8 @@ bool virtual_set(const char* name, double number, const char* text) {
     behaviour.*numbers().at(key) = number;
   } else if (switches().contains(key)) {
     behaviour.*switches().at(key) = number != 0;
-  } else if (key == "omitted_waits" || key == "failing_call") {
-    (key == "omitted_waits" ? behaviour.omitted_waits : behaviour.failing_call) = text;
+  } else if (texts().contains(key)) {
+    behaviour.*texts().at(key) = text;
   } else if (key == "is_capturing") {
     current_stream(current_device()).is_capturing = number != 0;
   } else if (key.starts_with("aten::")) {

@@ -267,9 +267,12 @@ cudaError_t cudaMemsetAsync(void* data, int value, std::size_t size, cudaStream_
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t size, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   return call(__func__, [&](Machine& machine) {
+    const bool is_corrupted =
+        machine.behaviour.corrupts_copies && kind == cudaMemcpyHostToDevice && size > 0;
     Work work{
         .label = "copy", .reads = {memory(from, size)}, .writes = {memory(to, size)}, .run = [=] {
           std::memcpy(to, from, size);
+          if (is_corrupted) static_cast<std::byte*>(to)[size / 2] ^= std::byte{0xff};
         }};
     Stream& lane = resolve(machine, stream);
     if (kind == cudaMemcpyDeviceToDevice) {

@@ -27,6 +27,8 @@ struct Behaviour {
   bool spills = false;
   bool has_expandable_segments = false;
   bool keeps_timeline = false;
+  /// Each asynchronous copy from the host delivers one wrong byte, in its middle.
+  bool corrupts_copies = false;
   /// These count down, and strike once, at zero.
   double waits_before_omission = -1;
   double calls_before_failure = -1;
@@ -35,6 +37,8 @@ struct Behaviour {
   std::string omitted_waits;
   /// Every call of this CUDA function fails.
   std::string failing_call;
+  /// Each run of this op gives slightly other bits throughout its first floating-point result.
+  std::string unrepeatable_op;
   std::map<std::string, double> seconds_by_op;
 };
 

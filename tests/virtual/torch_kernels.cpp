@@ -1,12 +1,16 @@
 // Every op runs its CPU kernel, on CPU tensors that look at the device's memory.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/Dispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
 #include <unordered_map>
 
 #include "runtime/support/scope_exit.h"
@@ -46,6 +50,25 @@ Memory memory_of(const at::Tensor& tensor) {
           static_cast<std::size_t>(elements * tensor.element_size())};
 }
 
+/// Flips some of the lowest bits of each finite element of a floating-point CPU tensor.
+void perturb(const at::Tensor& tensor, std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  const std::uint16_t low_bits = tensor.element_size() > 2 ? 0xfff : 0x7;
+  AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::kBFloat16, tensor.scalar_type(), "perturb", [&] {
+    for (std::int64_t index = 0; index < tensor.numel(); ++index) {
+      auto* element = tensor.mutable_data_ptr<scalar_t>();
+      for (std::int64_t d = 0, rest = index; d < tensor.dim(); rest /= tensor.size(d++)) {
+        element += rest % tensor.size(d) * tensor.stride(d);
+      }
+      if (!std::isfinite(static_cast<double>(*element))) continue;
+      std::uint16_t bits = 0;
+      std::memcpy(&bits, element, sizeof(bits));
+      bits ^= random() & low_bits;
+      std::memcpy(static_cast<void*>(element), &bits, sizeof(bits));
+    }
+  });
+}
+
 /// One op on its way to the CPU and back.
 class Launch {
  public:
@@ -65,6 +88,10 @@ class Launch {
     Stream& stream = current_stream(current_device());
     Machine::get().catch_up(stream);
     call_kernel();
+    if (name_ == Machine::get().behaviour.unrepeatable_op) {
+      static std::uint64_t runs = 0;
+      perturb_result(++runs);
+    }
     for (auto& [tensor, alias] : written_) {
       const c10::Storage storage = to_device(alias.storage());
       if (!storage.is_alias_of(tensor.storage())) {
@@ -176,6 +203,15 @@ class Launch {
       if (cpu_engine) cpu->set_engine(*cpu_engine);
     });
     op_.callBoxed(stack_);
+  }
+
+  void perturb_result(std::uint64_t seed) {
+    for (const c10::IValue& result : torch::jit::last(stack_, op_.schema().returns().size())) {
+      if (result.isTensor() && result.toTensor().defined() &&
+          result.toTensor().is_floating_point()) {
+        return perturb(result.toTensor(), seed);
+      }
+    }
   }
 
   void submit(Stream& stream) {
