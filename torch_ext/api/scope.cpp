@@ -14,7 +14,7 @@ Scope::Scope(std::shared_ptr<RuntimeCore> core, StepTensors tensors, bool is_exp
     : core_(std::move(core)),
       tensors_(std::move(tensors)),
       is_explicit_(is_explicit),
-      thread_(&ThreadState::find_or_make()),
+      thread_(ThreadState::find_or_make().shared_from_this()),
       fork_count_(fork_count()) {
   if (core_->is_disabled()) return;
   static std::once_flag once;
@@ -22,6 +22,7 @@ Scope::Scope(std::shared_ptr<RuntimeCore> core, StepTensors tensors, bool is_exp
     install_capture_kernels();
     install_saved_tensor_hooks();
   });
+  ThreadState::release_left_behind();
   set_capturing(true);
   auto* outer = static_cast<Scope*>(thread_->scope);
   if (outer == nullptr) {

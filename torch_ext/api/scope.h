@@ -28,7 +28,7 @@ class Scope final : public OpenScope {
   std::shared_ptr<RuntimeCore> core_;
   StepTensors tensors_;
   bool is_explicit_;
-  ThreadState* thread_;
+  std::shared_ptr<ThreadState> thread_;
   int fork_count_;
   std::shared_ptr<Session> session_;
   bool has_failed_ = false;

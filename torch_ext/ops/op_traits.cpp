@@ -9,6 +9,8 @@
 #include <mutex>
 #include <string_view>
 
+#include "torch_ext/support/per_thread.h"
+
 namespace ebbtide::torch_ext {
 namespace {
 
@@ -129,7 +131,8 @@ struct Description {
 }  // namespace
 
 const OpTraits& traits_of(const c10::OperatorHandle& op) {
-  thread_local ska::flat_hash_map<c10::OperatorHandle, const Description*> seen_here;
+  auto& seen_here =
+      PerThread<ska::flat_hash_map<c10::OperatorHandle, const Description*>>::find_or_make();
   const auto seen = seen_here.find(op);
   if (seen != seen_here.end() && seen->second->is_of(op)) return seen->second->traits;
   // Never destroyed: recipes refer to these from any thread, up to the exit.

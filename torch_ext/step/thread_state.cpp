@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "torch_ext/support/fork_count.h"
+#include "torch_ext/support/per_thread.h"
 #include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -13,6 +15,8 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::unordered_map<std::uint64_t, std::weak_ptr<ThreadState>> by_thread;
+  /// Sessions that were active when their thread ended.
+  std::vector<std::shared_ptr<Session>> left_behind;
 };
 
 /// Never destroyed, and made anew in a forked child.
@@ -24,15 +28,7 @@ Registry& registry() {
   return *instance;
 }
 
-/// Readable for as long as the thread runs anything, its thread-local destructors included.
-thread_local bool has_slots = false;
-
 struct Slots {
-  Slots() { has_slots = true; }
-  Slots(const Slots&) = delete;
-  Slots& operator=(const Slots&) = delete;
-  ~Slots() { has_slots = false; }
-
   int forks = fork_count();
   std::shared_ptr<ThreadState> own;
   std::shared_ptr<ThreadState> borrowed;
@@ -40,7 +36,7 @@ struct Slots {
 };
 
 Slots& slots() {
-  thread_local Slots instance;
+  Slots& instance = PerThread<Slots>::find_or_make();
   if (instance.forks != fork_count()) {
     // Leaked on purpose: another thread may have held its lock at the fork.
     static_cast<void>(new std::shared_ptr<ThreadState>(std::move(instance.own)));  // NOLINT
@@ -54,10 +50,29 @@ bool is_capturing() {
   return c10::impl::tls_is_dispatch_key_included(kCaptureKey);
 }
 
+std::shared_ptr<ThreadState> state_of_thread(std::uint64_t thread_id) {
+  const std::lock_guard lock(registry().mutex);
+  const auto found = registry().by_thread.find(thread_id);
+  return found == registry().by_thread.end() ? nullptr : found->second.lock();
+}
+
 }  // namespace
 
+ThreadState::~ThreadState() {
+  const std::lock_guard lock(registry().mutex);
+  for (std::shared_ptr<Session>& session : sessions_) {
+    if (session->is_active()) registry().left_behind.push_back(std::move(session));
+  }
+}
+
+void ThreadState::release_left_behind() {
+  std::vector<std::shared_ptr<Session>> released_after_the_lock;
+  const std::lock_guard lock(registry().mutex);
+  released_after_the_lock.swap(registry().left_behind);
+}
+
 ThreadState* ThreadState::find() {
-  if (!has_slots && !is_capturing()) return nullptr;
+  if (PerThread<Slots>::find() == nullptr && !is_capturing()) return nullptr;
   Slots& here = slots();
   if (here.own && here.own->is_busy()) return here.own.get();
   // Backward hands its caller's key set to the device thread, but nothing else of ours.
@@ -65,9 +80,7 @@ ThreadState* ThreadState::find() {
   // A node that was made in backward names this thread, and belongs to the graph it last ran.
   const std::optional<std::uint64_t> owner = forward_thread_id();
   if (owner && *owner != this_thread_id() && *owner != here.borrowed_from) {
-    const std::lock_guard lock(registry().mutex);
-    const auto found = registry().by_thread.find(*owner);
-    if (auto state = found == registry().by_thread.end() ? nullptr : found->second.lock()) {
+    if (auto state = state_of_thread(*owner)) {
       here.borrowed = std::move(state);
       here.borrowed_from = *owner;
     }

@@ -25,9 +25,15 @@ class OpenScope {
 };
 
 /// The sessions that see one thread's ops. Autograd's device threads borrow it in backward.
-class ThreadState {
+class ThreadState : public std::enable_shared_from_this<ThreadState> {
  public:
   using Sessions = c10::SmallVector<std::shared_ptr<Session>, 2>;
+
+  /// An active session holds the program's tensors, and freeing those may call into an interpreter
+  /// that is shutting down. So a thread that ends leaves such sessions behind.
+  ~ThreadState();
+  /// Call it only where the program is sure to be running still.
+  static void release_left_behind();
 
   /// This thread's, or that of the thread whose graph it is running; null if it has never had one.
   static ThreadState* find();
