@@ -120,4 +120,5 @@ PYBIND11_MODULE(_native, module) {
   bind_marks(module);
   bind_reports(module);
   bind_tracing(module);
+  bind_checks(module);
 }

@@ -26,6 +26,7 @@ struct Open {
   std::unique_ptr<Guard> guard;
 };
 
+void bind_checks(py::module_& module);
 void bind_reports(py::module_& module);
 void bind_tracing(py::module_& module);
 

@@ -8,7 +8,8 @@ ebbtide_add_layer(ebbtide_runtime
   execute/write_guard.cpp plans/plan_selector.cpp
   values/verifier.cpp execute/evictor.cpp execute/program.cpp execute/watch_mode.cpp
   plans/background_search.cpp plans/plan_cache.cpp plans/plan_search.cpp plans/plan_source.cpp
-  record/warm_times.cpp transfer/cpu_transfer.cpp transfer/host_memory.cpp transfer/host_pool.cpp)
+  record/warm_times.cpp transfer/contract.cpp transfer/cpu_transfer.cpp
+  transfer/host_memory.cpp transfer/host_pool.cpp)
 target_link_libraries(ebbtide_runtime PUBLIC ebbtide_planner Boost::headers Threads::Threads)
 # The path of an op is bound by misses of the instruction cache, which -O3 makes worse.
 target_compile_options(ebbtide_runtime PRIVATE $<$<CONFIG:Release>:-O2>)

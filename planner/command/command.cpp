@@ -36,6 +36,9 @@ CLI::App* add_plan(CLI::App& app, PlanArguments& given) {
 
 ExitCode parse_and_run(const std::vector<std::string>& arguments, std::ostream& out,
                        std::ostream& err) {
+  if (!arguments.empty() && arguments[0] == "check") {
+    throw std::invalid_argument("check trains Python models; use `python -m ebbtide check`.");
+  }
   if (!arguments.empty() && (arguments[0] == "trace" || arguments[0] == "max-batch")) {
     throw std::invalid_argument(arguments[0] + " runs a Python model; use `python -m ebbtide " +
                                 arguments[0] + "`. From LibTorch, save a graph with save_graph().");

@@ -1,4 +1,4 @@
-// Copies between the device and the host. tests/cpp/transfer_contract.h is this contract as tests.
+// Copies between the device and the host. contract.h has the rules below as programs.
 #pragma once
 
 #include <cstddef>

@@ -19,7 +19,7 @@ struct OverTheDouble : CudaMemory {
   }
   OverTheDouble(const OverTheDouble&) = delete;
   OverTheDouble& operator=(const OverTheDouble&) = delete;
-  ~OverTheDouble() {
+  ~OverTheDouble() override {
     blocks.clear();
     EXPECT_THAT(std::exchange(machine.faults, {}), IsEmpty());
     EXPECT_EQ(machine.counts["handles"], 0);

@@ -8,7 +8,7 @@
 namespace ebbtide::runtime {
 
 /// The transfer contract's fixture for whichever CUDA runtime is linked.
-struct CudaMemory {
+struct CudaMemory : DeviceAccess {
   static bool available() {
     int count = 0;
     return cudaGetDeviceCount(&count) == cudaSuccess && count > 0;
@@ -21,7 +21,7 @@ struct CudaMemory {
     return backend;
   }
 
-  void* upload(const Bytes& bytes) {
+  void* upload(const Bytes& bytes) override {
     const cuda::DeviceScope scope(device);
     void* data = nullptr;
     cuda::check(cudaMalloc(&data, bytes.size()), "cudaMalloc");
@@ -31,7 +31,7 @@ struct CudaMemory {
     return data;
   }
 
-  [[nodiscard]] Bytes download(void* data, std::size_t size) const {
+  Bytes download(void* data, std::size_t size) override {
     const cuda::DeviceScope scope(device);
     Bytes bytes(size);
     copy(bytes.data(), data, size, cudaMemcpyDeviceToHost);
@@ -39,12 +39,12 @@ struct CudaMemory {
     return bytes;
   }
 
-  void fill(void* data, int byte, std::size_t size) const {
+  void fill(void* data, int byte, std::size_t size) override {
     const cuda::DeviceScope scope(device);
     cuda::check(cudaMemsetAsync(data, byte, size, compute), "cudaMemsetAsync");
   }
 
-  void duplicate(void* to, void* from, std::size_t size) const {
+  void duplicate(void* to, void* from, std::size_t size) override {
     const cuda::DeviceScope scope(device);
     copy(to, from, size, cudaMemcpyDeviceToDevice);
   }

@@ -13,7 +13,7 @@ import torch
 
 import ebbtide
 from ebbtide import _native
-from ebbtide._command import devices, tracing
+from ebbtide._command import check, devices, tracing
 from ebbtide._command.target import TargetError
 from ebbtide._errors import TraceError
 
@@ -24,7 +24,7 @@ FAILED = 3
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "ebbtide",
-        description="Memory plans for a training step, with no GPU needed.",
+        description="Memory plans for a training step, with no GPU needed, and a check of a GPU.",
         epilog="Exit codes: 0 fits, 1 does not fit, 2 bad input, 3 any other failure.",
     )
     version = f"ebbtide {metadata.version('ebbtide')}"
@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("plan", help="say whether a saved step fits, and at what cost")
     tracing.add_commands(commands.add_parser)
     devices.add_command(commands.add_parser)
+    check.add_command(commands.add_parser)
     return parser
 
 

@@ -35,15 +35,20 @@ def _copy_bytes_per_second(source: torch.Tensor, target: torch.Tensor, on: torch
     return source.nbytes / _seconds(lambda: target.copy_(source, non_blocking=True), on)
 
 
+def device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "this CPU"
+    return getattr(torch.get_device_module(device), "get_device_name", str)(device)
+
+
 def measure_profile(device: torch.device, side: int | None = None) -> str:
     """The text of a profile file. `side` is that of the matrices that it multiplies."""
     is_cpu = device.type == "cpu"
     side = side or (1024 if is_cpu else 4096)
     if is_cpu:
-        name, total_bytes = "this CPU", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = {"memory": total_bytes}
     else:
-        name = getattr(torch.get_device_module(device), "get_device_name", str)(device)
         free_bytes, total_bytes = torch.accelerator.get_memory_info(device)
         # The margin of the runtime's default budget.
         margin_bytes = min(max(2**29, free_bytes // 16), free_bytes // 4)
@@ -54,7 +59,7 @@ def measure_profile(device: torch.device, side: int | None = None) -> str:
     profile = {
         "format": "ebbtide-profile",
         "version": 1,
-        "name": name,
+        "name": device_name(device),
         "source": f"Measured by `ebbtide devices --measure` with torch {torch.__version__}.",
         "kind": "cpu" if is_cpu else "cuda",
         **memory,
