@@ -440,6 +440,9 @@ std::optional<Mismatch> Engine::find_mismatch(bool may_wait) {
   verifier_.compare(may_wait);
   std::optional<Mismatch> mismatch = verifier_.take_mismatch();
   if (!mismatch) return std::nullopt;
+  // Those that are still on their way mostly follow from it, and must not fail the next step.
+  verifier_.compare(true);
+  verifier_.take_mismatch();
   trust_.note_mismatch(*mismatch);
   // Whatever has written unseen may do so in other places too. A learning step notices that.
   must_learn_anew_ = true;

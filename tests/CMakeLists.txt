@@ -25,7 +25,8 @@ endif()
 
 ebbtide_add_test(runtime_tests
   SOURCES cpp/cpu_transfer_test.cpp cpp/engine_test.cpp cpp/host_test.cpp
-          cpp/planning_ration_test.cpp cpp/step_phase_test.cpp cpp/watch_mode_test.cpp
+          cpp/planning_ration_test.cpp cpp/step_phase_test.cpp cpp/verifier_test.cpp
+          cpp/watch_mode_test.cpp
   LIBRARIES ebbtide_runtime)
 # The sanitizers have their own operator new.
 if(NOT EBBTIDE_SANITIZE)

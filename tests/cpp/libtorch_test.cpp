@@ -2,6 +2,7 @@
 #include <c10/util/ThreadLocalDebugInfo.h>
 #include <ebbtide/ebbtide.h>
 #include <gmock/gmock.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
@@ -11,6 +12,9 @@
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/optim/adam.h>
 
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
 #include <sstream>
 #include <unordered_map>
 
@@ -257,6 +261,54 @@ TEST(LibTorch, TrainsALoadedTorchScriptModule) {
   EXPECT_TRUE(wrapped.bits == plain.bits);
   EXPECT_LE(wrapped.peak_bytes, plain.peak_bytes / 2);
   for (const ebbtide::Stats& stats : wrapped.stats) EXPECT_GT(stats.recomputed_ops, 0);
+}
+
+/// Stands for a kernel on a branch that training takes only later.
+Tensor overwritten_when(const bool& is_writing, const Tensor& x) {
+  if (is_writing) std::memset(x.data_ptr(), 0, x.nbytes() / 2);
+  return x;
+}
+
+TEST(LibTorch, AWriteByPointerInAPlannedStepIsAnErrorUnlessVerificationIsOff) {
+  static bool is_writing = false;
+  for (const std::string verify : {"sample", "all", "off"}) {
+    SCOPED_TRACE(verify);
+    const auto layers = tower([](const Tensor& x) { return overwritten_when(is_writing, x); });
+    auto net = ebbtide::wrap(layers, {.budget = "2.5MiB", .verify = verify});
+    const auto gradient = [&](auto& module) {
+      at::manual_seed(0);
+      return torch::autograd::grad({kTowerLoss(module)}, {layers->parameters().front()}).front();
+    };
+    is_writing = false;
+    for (int step = 0; step < 3; ++step) gradient(net);
+    is_writing = true;
+    auto plain = layers;
+    if (verify != "off") {
+      EXPECT_THAT([&] { gradient(net); }, testing::ThrowsMessage<std::exception>(
+                                              HasSubstr("gave other bits when it was recomputed")));
+    }
+    const Tensor next = gradient(net);
+    EXPECT_EQ(next.equal(gradient(plain)), verify != "off");
+  }
+}
+
+/// Exit handlers run after the thread's own objects are gone.
+[[noreturn]] void exit_with_a_graph_and_train_afterwards() {
+  static auto net = ebbtide::wrap(tower(identity), {.budget = "2MiB", .host_budget = "1GiB"});
+  static const Tensor loss = kTowerLoss(net);
+  std::atexit([] {
+    loss.backward();
+    kTowerLoss(net).backward();
+    const ebbtide::Stats stats = ebbtide::stats(net);
+    if (stats.recomputed_ops + stats.offloaded_bytes > 0) std::cerr << "evicted";
+    static const Tensor never_used = kTowerLoss(net);
+  });
+  std::exit(0);
+}
+
+TEST(LibTorchDeathTest, ExitsWithGraphsAliveAndTrainsInAnExitHandler) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(exit_with_a_graph_and_train_afterwards(), testing::ExitedWithCode(0), "evicted");
 }
 
 TEST(LibTorch, AKeepMarkStopsEviction) {

@@ -60,11 +60,13 @@ class ToyFramework final : public Device {
   };
 
   /// By default it waits for each plan, so that tests do not depend on the machine's speed.
-  explicit ToyFramework(planner::Limits limits, double most_wait_seconds = 600)
+  explicit ToyFramework(planner::Limits limits, double most_wait_seconds = 600,
+                        std::unique_ptr<Checksummer> checksummer = nullptr)
       : engine(*this, std::make_unique<FaultyTransfer>(faults),
                {.limits = limits,
                 .planning = {.most_wait_seconds = most_wait_seconds},
-                .warn = [this](const std::string& text) { warnings.push_back(text); }}) {}
+                .warn = [this](const std::string& text) { warnings.push_back(text); },
+                .checksummer = std::move(checksummer)}) {}
 
   ToyTensor make(std::size_t words) {
     const auto bytes = static_cast<std::int64_t>(8 * words);
@@ -84,6 +86,7 @@ class ToyFramework final : public Device {
 
   ToyTensor run(const Op& op, const std::vector<ToyTensor>& inputs, bool is_backward = false) {
     OpCall call{.name = "toy",
+                .kind = op.salt,
                 .key = op.salt,
                 .is_replayable = op.is_replayable,
                 .is_backward = is_backward};

@@ -107,6 +107,22 @@ def saved_output_keeps_its_data(_, x):
     return x
 
 
+def data_of_a_view_replaced_after_its_base_changed(_, x):
+    x = x * 1
+    view = x.view(-1, 4, 8)
+    x.mul_(2)
+    result = view.sin()
+    view.data = view.data.round()
+    return result.view_as(x)
+
+
+def data_replaced_by_that_of_another_saved_tensor(_, x):
+    first, second = x * 2, x * 3
+    result = first.sin() + second.cos()
+    first.data = second.data
+    return result
+
+
 def storage_swapped(_, x):
     scale = x.detach() + 1
     before = (x + scale).sin()
@@ -144,6 +160,8 @@ def address_used_again(_, x):
         another_type_over_the_storage,
         data_replaced_after_saving,
         saved_output_keeps_its_data,
+        data_of_a_view_replaced_after_its_base_changed,
+        data_replaced_by_that_of_another_saved_tensor,
         storage_swapped,
         storage_object_taken,
         address_used_again,

@@ -42,21 +42,25 @@ def counts_of_a_warm_step(model):
 
 
 @ON_VIRTUAL
-def test_ops_with_no_action_ask_neither_the_allocator_nor_the_driver():
-    model = ebbtide.wrap(tower(sines, depth=32), **tight(RECOMPUTE, 190))
+@pytest.mark.parametrize("verify", ["sample", "all", "off"])
+def test_ops_with_no_action_ask_neither_the_allocator_nor_the_driver(verify):
+    model = ebbtide.wrap(tower(sines, depth=32), verify=verify, **tight(RECOMPUTE, 190))
     queries, driver_calls, waits, ops = counts_of_a_warm_step(model)
     replays = ebbtide.stats(model).recomputed_ops
     assert 0 < replays < ops / 20
     # One op in 32 is near the peak and is measured, and one in 64 of the others is checked.
     assert queries <= 2 * replays + ops / 8
     assert driver_calls <= 2 * replays + 4
-    assert waits == 0
+    assert waits == (verify != "off")
 
 
 @ON_VIRTUAL
 def test_a_watched_step_asks_the_allocator_for_few_of_its_ops():
     model = ebbtide.wrap(tower(sines, depth=32), budget="1GiB")
     queries, driver_calls, waits, ops = counts_of_a_warm_step(model)
+    output = model(batch())
+    assert ebbtide._native.is_step_watched()
+    del output
     assert queries <= ops / 2
     assert driver_calls <= 4
     assert waits == 0

@@ -44,7 +44,7 @@ def test_copies_may_run_whenever_cuda_allows(runs_copies_late, host_runs_ahead, 
     check(tower, OFFLOAD, share=0.4)
 
 
-def test_the_host_runs_many_steps_ahead_of_the_device(mode):
+def test_with_no_replays_to_check_the_host_runs_many_steps_ahead_of_the_device(mode):
     def gradients_after_steps(options):
         torch.manual_seed(0)
         model = ebbtide.wrap(tower(), **options) if options else tower()
@@ -56,7 +56,8 @@ def test_the_host_runs_many_steps_ahead_of_the_device(mode):
         assert not options or ebbtide.stats(model).peak_bytes <= options["budget"]
         return gradients(model)
 
-    assert gradients_after_steps(tight(mode)) == gradients_after_steps(None)
+    unchecked = {"verify": "off"} if mode is RECOMPUTE else {}
+    assert gradients_after_steps(tight(mode) | unchecked) == gradients_after_steps(None)
 
 
 @pytest.mark.parametrize("kind", ["out<default", "default<out", "in<default", "default<in"])
@@ -94,13 +95,13 @@ def test_a_model_that_is_not_on_the_current_device(mode):
     assert torch.accelerator.max_memory_allocated(0) == standing_bytes
 
 
-def test_a_planned_step_neither_waits_for_the_device_nor_pins(mode):
+def test_a_planned_step_never_pins_and_waits_only_once_to_check_its_replays(mode):
     model = planned_model(tight(mode))
-    watched = ["synchronizations", "pinned allocations"]
-    before = [virtual_device.count(name) for name in watched]
+    waits, pins = map(virtual_device.count, ["synchronizations", "pinned allocations"])
     for _ in range(40):
         take_step(model)
-    assert [virtual_device.count(name) for name in watched] == before
+    assert virtual_device.count("synchronizations") == waits + (40 if mode is RECOMPUTE else 0)
+    assert virtual_device.count("pinned allocations") == pins
     stats = ebbtide.stats(model)
     assert stats.predicted_peak_bytes > 0
     assert stats.recomputed_ops + stats.offloaded_bytes > 0

@@ -26,7 +26,8 @@ constexpr std::int64_t kLargestTablesPerBudget = 64;
 
 at::Tensor view_of(const c10::Storage& storage, c10::ScalarType type, c10::IntArrayRef sizes,
                    c10::IntArrayRef strides, std::int64_t offset) {
-  return TensorView(sizes, strides, offset, type, false, false).over(storage);
+  const at::Tensor whole = TensorView::flat(storage, type);
+  return whole.as_strided(sizes, strides, offset);
 }
 
 class AcceleratorChecksummer final : public runtime::Checksummer {

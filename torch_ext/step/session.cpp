@@ -260,6 +260,8 @@ void Session::check_replays(bool may_wait) {
   if (!mismatch) return;
   advance(StepEvent::kFail);
   groups_.spend_all();
+  // The error's traceback may keep the graph alive while the step is run again.
+  engine_.evict(limits_.device_bytes);
   const NamedWeights weights = origin_.name_weights ? origin_.name_weights() : NamedWeights();
   TORCH_CHECK(false, explain(*mismatch, engine_.record(), modules_of(weights)));
 }
