@@ -3,9 +3,12 @@
 For a long run by hand: python tests/python/random_programs.py FIRST_SEED COUNT
 """
 
+import ctypes
 import gc
 import random
+import re
 import sys
+import threading
 from collections import Counter
 
 import torch
@@ -15,7 +18,12 @@ from torch.nn import functional
 import ebbtide
 
 SIDE = 32
-STEPS = 3
+STEPS = 4
+# Hidden writes begin in one of these steps, so some come only once the step has been learned.
+FIRST_HIDDEN_STEPS = (0, 2, 3)
+# Each error teaches the runtime of at least one write.
+MOST_ATTEMPTS = 12
+UNSEEN_WRITE = re.compile("gave other bits when it was recomputed|has since been changed")
 
 
 class Swish(torch.autograd.Function):
@@ -62,6 +70,72 @@ def without_gradients(_model, x, y):
     return x * mask + mask
 
 
+def replace_saved_data(_model, x, y):
+    x = x * 2
+    result = x.sin()
+    x.data = y.detach().sign()
+    return result + x
+
+
+def replace_data_of_a_view(_model, x, _y):
+    x = x + 0
+    view = x.view(-1, 8, 4)
+    x.mul_(0.5)
+    result = view.sin()
+    view.data = view.data.round()
+    return result.view_as(x)
+
+
+def replace_data_of_a_saved_output(_model, x, _y):
+    x = x.tanh()
+    x.data = x.data.round()
+    return x
+
+
+def by_pointer(tensor):
+    if not tensor.is_cpu:
+        torch.accelerator.synchronize()
+    ctypes.memset(tensor.data_ptr(), 0, 24)
+
+
+def on_another_thread(tensor):
+    thread = threading.Thread(target=lambda: tensor.data.mul_(0.5))
+    thread.start()
+    thread.join()
+
+
+def hide_write_before_reading(model, x, _y):
+    x = x + 1
+    model.write_unseen(x)
+    return (x * 0.5).sin()
+
+
+def hide_write_after_saving(model, x, _y):
+    x = x + 1
+    result = x.sin()
+    model.write_unseen(x)
+    return result
+
+
+def hide_write_between_reads(model, x, y):
+    shift = y.detach().cos()
+    before = (x + shift).sin()
+    model.write_unseen(shift)
+    return (before + shift).sin()
+
+
+def hide_write_to_a_bias(model, x, _y):
+    result = model.other(x).sin()
+    model.write_unseen(model.other.bias)
+    return result
+
+
+HIDDEN_WRITES = [
+    hide_write_before_reading,
+    hide_write_after_saving,
+    hide_write_between_reads,
+    hide_write_to_a_bias,
+]
 INSTRUCTIONS = [
     lambda model, x, _: model.shared(x),
     lambda model, x, _: model.other(x),
@@ -91,6 +165,9 @@ INSTRUCTIONS = [
     use_and_advance_buffer,
     write_behind_autograd,
     without_gradients,
+    replace_saved_data,
+    replace_data_of_a_view,
+    replace_data_of_a_saved_output,
 ]
 
 
@@ -106,6 +183,19 @@ class Program(nn.Module):
             (choose.choice(INSTRUCTIONS), choose.randrange(3), choose.randrange(3))
             for _ in range(choose.randint(20, 60))
         ]
+        self.writer = choose.choice([None, None, by_pointer, on_another_thread])
+        self.first_hidden_step = choose.choice(FIRST_HIDDEN_STEPS)
+        self.step = 0
+        for _ in range(choose.randint(1, 3) if self.writer else 0):
+            line = (choose.choice(HIDDEN_WRITES), choose.randrange(3), choose.randrange(3))
+            self.code.insert(choose.randrange(len(self.code)), line)
+
+    def is_writing_unseen(self):
+        return self.writer is not None and self.step >= self.first_hidden_step
+
+    def write_unseen(self, tensor):
+        if self.is_writing_unseen():
+            self.writer(tensor)
 
     def forward(self, x):
         x = self.shared(x)
@@ -143,29 +233,45 @@ def generator_state():
     return (torch if device.type == "cpu" else torch.get_device_module(device)).get_rng_state()
 
 
+def run_step(model, step, seed):
+    """Does as the error for an unseen write says, and returns how often it had to."""
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in model.state_dict().items()}
+    for attempt in range(MOST_ATTEMPTS):
+        torch.manual_seed(seed)
+        model.zero_grad()
+        try:
+            step(model)
+        except RuntimeError as error:
+            if not (model.is_writing_unseen() and UNSEEN_WRITE.search(str(error))):
+                raise
+        else:
+            return attempt
+        model.load_state_dict(state)
+    raise AssertionError("the step fails again and again")
+
+
 def run(seed, options, steps=STEPS):
-    """Returns the bits of each step's results, and the stats if there are options."""
+    """Returns the bits of each step's results, the stats if there are options, and the errors."""
     choose = random.Random(seed)
     torch.manual_seed(seed)
     model = Program(choose)
     step = choose.choice([backward_once] * 3 + [backward_twice, forward_twice, second_order])
     if options:
         ebbtide.wrap(model, **options)
-    results, stats = [], []
-    for _ in range(steps):
-        model.zero_grad()
-        step(model)
+    results, stats, errors = [], [], 0
+    for model.step in range(steps):
+        errors += run_step(model, step, seed * STEPS + model.step)
         if options:
             stats.append(ebbtide.stats(model))
         tensors = [*model.buffers(), *(p.grad for p in model.parameters() if p.grad is not None)]
         results.append([t.cpu().numpy().tobytes() for t in (*tensors, generator_state())])
-    return results, stats
+    return results, stats, errors
 
 
 def compare(seed, first_budgeted_step=0):
     """Raises AssertionError on any difference. Otherwise says how the program went."""
-    plain, _ = run(seed, None)
-    ample, stats = run(seed, {"budget": "1GiB"}, steps=1)
+    plain, _, _ = run(seed, None)
+    ample, stats, _ = run(seed, {"budget": "1GiB"}, steps=1)
     assert ample == plain[:1], f"seed {seed}: differs under an ample budget"
 
     choose = random.Random(-seed)
@@ -176,12 +282,14 @@ def compare(seed, first_budgeted_step=0):
         options["link_bandwidth"] = choose.choice([2e9, 1e12])
         options["recompute"] = seed % 3 == 1
     try:
-        tight, stats = run(seed, options)
+        tight, stats, errors = run(seed, options)
     except ebbtide.BudgetError:
         return "refused"
     assert tight == plain, f"seed {seed}: differs under {options}"
     peak_bytes = max(each.peak_bytes for each in stats[first_budgeted_step:])
     assert peak_bytes <= options["budget"], f"seed {seed}: over budget"
+    if errors:
+        return "caught a write"
     return "evicted" if any(s.recomputed_ops + s.offloaded_bytes for s in stats) else "kept"
 
 

@@ -18,6 +18,32 @@ def run(*arguments):
     return done.stdout
 
 
+# Runs a script, and prints the bits of all weights and gradients after each update.
+WITH_DIGESTS = """
+import runpy, sys, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from ebbtide._check.meters import digest
+
+def show(optimizer, *_):
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    tensors = weights + [weight.grad for weight in weights if weight.grad is not None]
+    print("bits", digest(torch.cat([tensor.detach().flatten() for tensor in tensors])))
+
+register_optimizer_step_post_hook(show)
+torch.manual_seed(0)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def run_example(name, *arguments):
+    """Returns the output, and a digest for each update."""
+    output = run("-c", WITH_DIGESTS, f"examples/{name}.py", *arguments)
+    digests = re.findall(r"bits (.*)", output)
+    assert len(set(digests)) >= 3
+    return output, digests
+
+
 def test_the_demo_reports_a_lower_peak_and_identical_results():
     output = run("bench/demo.py", "--batch-size", "1")
     assert float(re.search(r"with Ebbtide .*?\(([\d.]+)x\)", output)[1]) <= 0.45
@@ -64,26 +90,24 @@ def test_the_language_model_example_is_exact_at_the_peak_of_the_flag(small_llama
     plain_mib, flag_mib, ours_mib = map(float, re.findall(r"([\d.]+) MiB", output))
     assert max(ours_mib, flag_mib) < plain_mib / 2
     assert "weights against the plain run: identical" in output
-    output = run("examples/finetune_causal_lm.py", "--model", small_llama, "--budget", "8MiB")
+    (_, plain_bits), (output, bits) = (
+        run_example("finetune_causal_lm", "--model", small_llama, "--budget", budget)
+        for budget in ("100%", "8MiB")
+    )
+    assert bits == plain_bits
     assert int(re.search(r"recomputed_ops=(\d+)", output)[1]) > 0
 
 
-def test_the_bert_example_gives_the_same_losses_in_half_the_memory(small_bert):
-    def steps(budget):
-        output = run(
-            "examples/finetune_bert.py",
-            "--model",
-            small_bert,
-            "--length",
-            "256",
-            "--budget",
-            budget,
-        )
-        return re.findall(r"loss ([\d.]+), peak ([\d.]+) MiB", output)
+def test_the_bert_example_gives_the_same_bits_in_half_the_memory(small_bert):
+    def train(budget):
+        options = ("--model", small_bert, "--length", "256", "--budget", budget)
+        output, bits = run_example("finetune_bert", *options)
+        steps = re.findall(r"peak ([\d.]+) MiB, (\d+) ops recomputed", output)
+        return bits, [float(peak) for peak, _ in steps], [int(count) for _, count in steps]
 
-    plain = steps("100%")
-    half_mib = float(plain[-1][1]) / 2
-    tight = steps(f"{half_mib}MiB")
-    assert len(plain) == 3
-    assert [loss for loss, _ in tight] == [loss for loss, _ in plain]
-    assert max(float(peak) for _, peak in tight) <= half_mib + 0.05
+    plain_bits, plain_peaks_mib, plain_replays = train("100%")
+    half_mib = plain_peaks_mib[-1] / 2
+    bits, peaks_mib, replays = train(f"{half_mib}MiB")
+    assert bits == plain_bits
+    assert max(plain_replays) == 0 < min(replays)
+    assert max(peaks_mib) <= half_mib + 0.05

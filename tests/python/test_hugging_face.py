@@ -80,7 +80,9 @@ def test_adapters_added_after_wrapping_train_and_save(tmp_path):
     assert ebbtide.stats(model).recomputed_ops > 0
     model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(gpt2(False)[0], tmp_path)
-    torch.testing.assert_close(*map(peft.get_peft_model_state_dict, (loaded, model)))
+    torch.testing.assert_close(
+        *map(peft.get_peft_model_state_dict, (loaded, model)), rtol=0, atol=0
+    )
 
 
 @pytest.mark.parametrize("wraps_first", [True, False])

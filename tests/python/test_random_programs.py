@@ -9,10 +9,15 @@ pytestmark = pytest.mark.slow
 SEEDS_PER_GROUP = 50
 
 
+def assert_enough_was_tried(outcomes):
+    assert outcomes["evicted"] + outcomes["caught a write"] >= 0.6 * SEEDS_PER_GROUP
+    assert outcomes["caught a write"] > 0
+
+
 @pytest.mark.parametrize("group", range(6))
 def test_random_programs_at_random_budgets(group):
     seeds = range(group * SEEDS_PER_GROUP, (group + 1) * SEEDS_PER_GROUP)
-    assert Counter(map(compare, seeds))["evicted"] >= 0.6 * SEEDS_PER_GROUP
+    assert_enough_was_tried(Counter(map(compare, seeds)))
 
 
 @pytest.mark.devices("virtual")
@@ -20,4 +25,4 @@ def test_random_programs_at_random_budgets(group):
 @pytest.mark.filterwarnings("ignore:ebbtide. a step went up to")
 def test_random_programs_on_an_accelerator():
     outcomes = Counter(compare(seed, first_budgeted_step=1) for seed in range(SEEDS_PER_GROUP))
-    assert outcomes["evicted"] >= 0.6 * SEEDS_PER_GROUP
+    assert_enough_was_tried(outcomes)

@@ -25,20 +25,37 @@ def seconds_of_steps(model, count):
     return virtual_device.seconds() - start
 
 
-def test_an_op_that_is_slow_only_the_first_time_is_replayed_in_the_end():
-    def replays_of(name):
-        before = virtual_device.count(f"op aten::{name}")
-        seconds_of_steps(model, 1)
-        return virtual_device.count(f"op aten::{name}") - before - len(model)
+def replays_in_a_step(model, name):
+    before = virtual_device.count(f"op aten::{name}")
+    seconds_of_steps(model, 1)
+    return virtual_device.count(f"op aten::{name}") - before - len(model)
 
-    model = ebbtide.wrap(tower(lambda _, x: x.tanh() + x.exp()), **tight(RECOMPUTE, 24))
+
+def planned_while_tanh_was_slow(**options):
+    """Its plan replays no tanh. Only a tuned one does."""
+    model = tower(lambda _, x: x.tanh() + x.exp())
+    ebbtide.wrap(model, **tight(RECOMPUTE, 24), **options)
     virtual_device.configure(**{"aten::tanh": 1e-1, "aten::exp": 1e-2})
     seconds_of_steps(model, 1)
     virtual_device.configure(**{"aten::tanh": 1e-6})
-    assert replays_of("tanh") == 0
-    seconds_of_steps(model, STEPS_TO_TUNE)
-    assert replays_of("tanh") > 0
-    assert replays_of("exp") == 0
+    assert replays_in_a_step(model, "tanh") == 0
+    return model
+
+
+def waits_in_steps(model, count):
+    before = virtual_device.count("synchronizations")
+    for _ in range(count):
+        model.zero_grad()
+        plain_step(model)
+    torch.zeros(1)
+    return virtual_device.count("synchronizations") - before
+
+
+def test_an_op_that_is_slow_only_the_first_time_is_replayed_in_the_end():
+    model = planned_while_tanh_was_slow(verify="off")
+    assert waits_in_steps(model, STEPS_TO_TUNE) == 0
+    assert replays_in_a_step(model, "tanh") > 0
+    assert replays_in_a_step(model, "exp") == 0
     assert ebbtide.stats(model).plans_made == 1
 
 
@@ -47,7 +64,7 @@ def test_stalls_on_a_link_that_is_slower_than_its_rate_move_the_copies():
     model = ebbtide.wrap(tower(depth=16), link_bandwidth=1.1e9, **tight(OFFLOAD, 56))
     seconds_of_steps(model, 2)
     stall_seconds = ebbtide.stats(model).stall_seconds
-    seconds_of_steps(model, STEPS_TO_TUNE)
+    assert waits_in_steps(model, STEPS_TO_TUNE) == 0
     assert ebbtide.stats(model).stall_seconds < 0.5 * stall_seconds
 
 
@@ -60,12 +77,7 @@ def test_the_extra_time_is_as_predicted_and_above_the_bound():
     assert 0 < stats.least_extra_seconds <= stats.predicted_extra_seconds
 
 
-def test_tuning_never_waits_for_the_device(mode):
-    model = ebbtide.wrap(tower(), **tight(mode))
-    seconds_of_steps(model, 2)
-    waits = virtual_device.count("synchronizations")
-    for _ in range(2 * STEPS_TO_TUNE):
-        model.zero_grad()
-        plain_step(model)
-    torch.zeros(1)
-    assert virtual_device.count("synchronizations") == waits
+def test_tuning_adds_no_wait_to_the_one_that_checks_replays():
+    model = planned_while_tanh_was_slow()
+    assert waits_in_steps(model, STEPS_TO_TUNE) == STEPS_TO_TUNE
+    assert replays_in_a_step(model, "tanh") > 0
