@@ -51,6 +51,9 @@ class Trainer:
     def stats(self) -> ebbtide.Stats:
         return self._runtime.stats() if self._runtime else ebbtide.stats(self.workload.model)
 
+    def graph(self) -> ebbtide.Graph:
+        return self._runtime.graph() if self._runtime else ebbtide.graph(self.workload.model)
+
     def run(self, steps: int) -> Run:
         """Trains from the start, measuring memory. On the CPU the profiler slows the steps."""
         run = Run()

@@ -1,18 +1,20 @@
-"""What Ebbtide costs apart from its plans: an ample budget, the first step, short and many ops."""
+"""What Ebbtide costs apart from its plans: bookkeeping, the first step, and checks of replays."""
 
 import argparse
 import ctypes
 import functools
 import gc
 import statistics
+import tempfile
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from measure import Trainer
-from paired import ROUNDS, TIMED_MODELS, keep_freed_memory, median_ratios, warmed_up
+from paired import MODELS, ROUNDS, TIMED_MODELS, keep_freed_memory, median_ratios, warmed_up
 from workloads import WORKLOADS, Workload
 from workloads.llama import NarrowLlama
 from workloads.per_sample import PerSampleLoop
@@ -62,6 +64,27 @@ def first_step(rounds: int) -> None:
         planned = warmed_up(Trainer(WORKLOADS[name], options))
         ratio = median_ratios(planned, {"first": learn}, rounds)["first"]
         print(f"first step, {model}: {ratio:.2f} times a planned step")
+
+
+def verification(rounds: int) -> None:
+    """All contenders follow one saved plan, so that they replay the same ops."""
+    for model, name in MODELS.items():
+        checkpointed = Trainer(WORKLOADS[name])
+        checkpointed.workload.checkpoint_blocks()
+        budget_bytes = checkpointed.run(2).peak_bytes[-1]
+        planner = Trainer(WORKLOADS[name], {"budget": budget_bytes})
+        warmed_up(planner)
+        with tempfile.TemporaryDirectory() as folder:
+            plan = Path(folder, "plan.json")
+            planner.graph().report().save_plan(plan)
+            off, *others = (
+                Trainer(WORKLOADS[name], {"budget": budget_bytes, "plan": plan, "verify": verify})
+                for verify in ("off", "sample", "all", "off")
+            )
+        steps = dict(zip(("sample", "all", "control"), map(warmed_up, others), strict=True))
+        ratios = median_ratios(warmed_up(off), steps, 2 * rounds)
+        costs = "; ".join(f"{verify} {ratio - 1:+.1%}" for verify, ratio in ratios.items())
+        print(f"verification, {model}, {off.stats().recomputed_ops} replays: {costs}")
 
 
 def bookkeeping(rows: int, rounds: int) -> tuple[int, float, int]:
@@ -138,7 +161,13 @@ def scaling(rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {"ample": ample, "first-step": first_step, "short-ops": short_ops, "scaling": scaling}
+    parts = {
+        "ample": ample,
+        "first-step": first_step,
+        "short-ops": short_ops,
+        "scaling": scaling,
+        "verification": verification,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=ROUNDS)

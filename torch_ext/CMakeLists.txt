@@ -11,7 +11,7 @@ add_library(ebbtide_torch SHARED
   api/runtime.cpp api/runtime_core.cpp api/scope.cpp capture/capture_kernels.cpp
   capture/save_interception.cpp
   device/accelerator_checksummer.cpp device/cpu_checksummer.cpp ops/replay_table.cpp
-  step/mismatch_message.cpp device/transfer_trial.cpp
+  step/mismatch_message.cpp api/inspection.cpp api/transfer_trial.cpp
   device/accelerator_device.cpp device/allocator_watch.cpp device/drivers.cpp
   device/managed_device.cpp device/op_forecast.cpp device/profiled_transfer.cpp
   replay/random_state.cpp replay/sliced_op.cpp step/budget_message.cpp step/session_setup.cpp

@@ -1,4 +1,4 @@
-#include "torch_ext/device/transfer_trial.h"
+#include "torch_ext/api/transfer_trial.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
