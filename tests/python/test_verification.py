@@ -268,3 +268,15 @@ def test_honest_steps_of_any_size_raise_nothing(dtype, rows, verify):
 def test_a_bad_choice_is_refused_by_name(verify):
     with pytest.raises((ValueError, TypeError), match=r'verify.*"sample", "all" or "off"'):
         ebbtide.wrap(nn.Linear(2, 2), verify=verify)
+
+
+def test_a_graph_that_failed_for_a_lost_input_leaves_the_next_step_its_budget():
+    model = ebbtide.wrap(tower(), **tight(RECOMPUTE, 24))
+    # Backward fails in the second pass, and never reaches the first.
+    first_loss = model(batch()).square().mean()
+    loss = first_loss + forward_then_evict(model)
+    for block in model:
+        overwrite(block.first.bias)
+    with pytest.raises(RuntimeError, match="has since been changed"):
+        loss.backward()
+    assert_next_steps_are_exact(model, tower())

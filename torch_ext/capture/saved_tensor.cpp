@@ -111,6 +111,9 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
       return rebuild();
     } catch (const runtime::OverBudget& cause) {
       session_->fail(cause, c10::str("bringing back a saved tensor of shape ", view_.sizes()));
+    } catch (const std::runtime_error&) {
+      session_->give_up_graphs();
+      throw;
     }
   }
 

@@ -255,13 +255,16 @@ void Session::after_unpack(const runtime::Value& value) {
   });
 }
 
+void Session::give_up_graphs() {
+  groups_.spend_all();
+  engine_.evict(limits_.device_bytes);
+}
+
 void Session::check_replays(bool may_wait) {
   const std::optional<runtime::Mismatch> mismatch = engine_.find_mismatch(may_wait);
   if (!mismatch) return;
   advance(StepEvent::kFail);
-  groups_.spend_all();
-  // The error's traceback may keep the graph alive while the step is run again.
-  engine_.evict(limits_.device_bytes);
+  give_up_graphs();
   const NamedWeights weights = origin_.name_weights ? origin_.name_weights() : NamedWeights();
   TORCH_CHECK(false, explain(*mismatch, engine_.record(), modules_of(weights)));
 }

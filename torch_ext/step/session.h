@@ -113,6 +113,9 @@ class Session : public std::enable_shared_from_this<Session> {
   /// Throws c10::Error if a replay has given other bits: now if that is known, and otherwise as the
   /// running backward ends.
   void after_unpack(const runtime::Value& value);
+  /// For an error in backward, whose traceback may keep the graphs alive while the step is run
+  /// again. They then neither keep this step open nor fill the next one's budget.
+  void give_up_graphs();
   void find_state(c10::ArrayRef<at::Tensor> arguments, c10::ArrayRef<at::Tensor> written);
   Stats stats();
   /// Both throw c10::Error if no step has run through backward.
