@@ -78,6 +78,39 @@ def test_batches_that_a_side_stream_prefetches(mode):
     check(tower, mode, step)
 
 
+def test_a_backward_that_reads_its_saved_tensor_on_a_side_stream(mode):
+    side = torch.Stream(harness.DEVICE)
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            compute = torch.accelerator.current_stream()
+            side.wait_stream(compute)
+            with side:
+                slope = ctx.saved_tensors[0].cos()
+            compute.wait_stream(side)
+            slope.record_stream(compute)
+            return gradient * slope
+
+    check(lambda: tower(lambda _, x: Sine.apply(x * 2)), mode)
+
+
+def test_a_second_runtime_evicts_what_the_first_holds_on_their_card():
+    first = ebbtide.wrap(tower(), **tight(harness.RECOMPUTE, 60))
+    options = tight(harness.RECOMPUTE, 24)
+    second = ebbtide.wrap(tower(), **options)
+    hidden = first(batch())
+    assert torch.accelerator.memory_allocated() > options["budget"]
+    output = second(hidden)
+    assert torch.accelerator.memory_allocated() <= options["budget"]
+    del hidden, output
+
+
 def test_a_branch_that_runs_on_a_side_stream(mode):
     side = torch.Stream(harness.DEVICE)
 

@@ -215,6 +215,16 @@ def test_an_optimizer_that_writes_through_pointers_in_the_middle_of_a_step(mode)
     check(tower, mode, step, share=0.4, explicit=True)
 
 
+def test_such_an_optimizer_between_a_forward_and_its_backward():
+    def step(model, _):
+        plain_step(model)
+        loss = model(batch()).square().mean()
+        RawSgd(model.parameters()).step()
+        loss.backward()
+
+    check(tower, RECOMPUTE, step)
+
+
 def overwrite_by_pointer(bias):
     raw(bias)[:] = 5
 

@@ -11,8 +11,10 @@ import ebbtide
 import virtual_device
 from ebbtide._native import evict_all
 from harness import (
+    ACTIVATION_BYTES,
     ON_ANY_DEVICE,
     RECOMPUTE,
+    ROWS,
     WIDTH,
     batch,
     check,
@@ -65,10 +67,10 @@ def step_with_all_evicted(model, wrapped):
     loss.backward()
 
 
-def learned(model, **options):
+def learned(model, step=plain_step, **options):
     ebbtide.wrap(model, **tight(RECOMPUTE, 24), **options)
     for _ in range(LEARNED_STEPS):
-        plain_step(model)
+        step(model)
         model.zero_grad()
     return model
 
@@ -89,7 +91,7 @@ def assert_next_steps_are_exact(model, twin, step=plain_step):
 @pytest.mark.parametrize("write", [overwrite, overwrite_on_another_thread])
 def test_a_write_that_first_appears_in_a_planned_step(write, verify):
     model, twin = learned(writing_tower(), verify=verify), writing_tower()
-    model[2].write = twin[2].write = write
+    model[2].write = twin[2].write = model[5].write = twin[5].write = write
     with pytest.raises(RuntimeError, match=MISMATCH) as caught:
         forward_then_evict(model).backward()
     assert str(caught.value).startswith('ebbtide: aten::mul after module "2.first" gave')
@@ -166,6 +168,8 @@ def test_an_optimizer_that_steps_inside_backward_never_gets_a_wrong_gradient():
     optimizer = torch.optim.SGD(model[1].second.parameters(), lr=0.1)
     model[1].second.weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
     learned(model)
+    # On an accelerator, a step with more checksums than earlier ones waits for some of them early.
+    assert not any(is_caught(model) for _ in range(2))
     model[2].write = overwrite
     before = model[1].second.weight.detach().clone()
     assert is_caught(model)
@@ -181,6 +185,94 @@ def test_autograd_grad_and_a_retained_graph_never_return_a_wrong_gradient():
         torch.autograd.grad(loss, model[0].first.weight, retain_graph=True)
     with pytest.raises(RuntimeError, match="other bits when it was recomputed"):
         torch.autograd.grad(loss, model[0].first.weight)
+
+
+class Visit(torch.autograd.Function):
+    """Saves its input, and shows it to `block.in_backward`."""
+
+    @staticmethod
+    def forward(ctx, x, block):
+        ctx.save_for_backward(x)
+        ctx.block = block
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.block.in_backward(ctx.saved_tensors[0])
+        return gradient, None
+
+
+def visiting_tower():
+    def function(block, x):
+        saved = x * 2
+        block.write(saved)
+        return x + Visit.apply(saved, block)[:1, :0].sum()
+
+    def setup(block):
+        block.write = block.in_backward = lambda _: None
+
+    return tower(function, setup)
+
+
+@ON_VIRTUAL
+def test_a_wrong_tensor_that_the_program_has_got_hold_of_is_not_used_again():
+    model, held = learned(visiting_tower()), []
+    assert not any(is_caught(model) for _ in range(2))
+    model.zero_grad()
+    model[2].write, model[2].in_backward = overwrite, held.append
+    loss = forward_then_evict(model)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="other bits when it was recomputed"):
+            loss.backward(retain_graph=True)
+    assert len(held) == 1
+
+
+def test_a_write_in_backward_to_a_tensor_that_a_second_backward_reads():
+    model = learned(visiting_tower(), step=backward_twice)
+    model[2].in_backward = overwrite
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        backward_twice(model)
+
+
+def backward_twice(model):
+    loss = forward_then_evict(model)
+    loss.backward(retain_graph=True)
+    evict_all()
+    loss.backward()
+
+
+@WITH_HOST_POINTERS
+def test_a_small_write_that_is_undone_between_picks_of_rows_is_noticed_while_learning():
+    table, rows = torch.randn(8 * ROWS, WIDTH), torch.arange(ROWS)
+    original = table.cpu().clone()
+
+    def function(_, x):
+        x = x * table[rows]
+        overwrite(table, 70_000, 4)
+        x = x * table[rows]
+        if not table.is_cpu:
+            torch.accelerator.synchronize()
+        ctypes.memmove(table.data_ptr(), original.data_ptr(), table.nbytes)
+        return x
+
+    model = ebbtide.wrap(tower(function, depth=1), **tight(RECOMPUTE, 40))
+    with pytest.raises(RuntimeError, match=rf"aten::index .*{MISMATCH}"):
+        forward_then_evict(model).backward()
+
+
+def test_a_write_is_learned_even_in_a_step_that_recomputes_nothing():
+    def step(each, evicts=True):
+        loss = each(batch()).square().mean()
+        if each is model and evicts:
+            evict_all()
+        overwrite(each[2].first.bias)
+        loss.backward()
+
+    model = ebbtide.wrap(tower(), **tight(RECOMPUTE, 60))
+    step(model, evicts=False)
+    assert ebbtide.stats(model).recomputed_ops == 0
+    nn.init.normal_(model[2].first.bias)
+    assert_next_steps_are_exact(model, tower(), step)
 
 
 @WITH_HOST_POINTERS
@@ -253,6 +345,27 @@ def test_scans_and_picks_among_ties_are_never_replayed(name, function, is_determ
     assert extra_runs(name, function) == 0
 
 
+def test_an_output_that_covers_only_a_part_of_its_storage_is_kept():
+    x, runtime = batch().requires_grad_(), ebbtide.Runtime("1GiB")
+    for columns, replays in [(WIDTH, 1), (WIDTH // 2, 0)]:
+        with runtime.step():
+            loss = x[:, :columns].slice_scatter(x[:2, :columns], end=2).square().sum()
+            evict_all()
+            loss.backward()
+        assert runtime.stats().recomputed_ops == replays
+
+
+@ON_VIRTUAL
+def test_an_op_that_is_not_in_the_table_is_not_even_tried_in_backward():
+    def function(_, x):
+        x.register_hook(lambda gradient: gradient * torch.isin(gradient, gradient[0, :1]))
+        return x
+
+    model = ebbtide.wrap(tower(function, depth=1), budget=standing_bytes() + 2**26, **RECOMPUTE)
+    torch.autograd.grad(model(batch()).sum(), model[0].first.bias, create_graph=True)
+    assert virtual_device.count("op aten::isin") == 1
+
+
 @ON_ANY_DEVICE
 @pytest.mark.parametrize("verify", ["sample", "all"])
 @pytest.mark.parametrize("rows", [1, 3, 1021])
@@ -279,4 +392,6 @@ def test_a_graph_that_failed_for_a_lost_input_leaves_the_next_step_its_budget():
         overwrite(block.first.bias)
     with pytest.raises(RuntimeError, match="has since been changed"):
         loss.backward()
+    # An open step would refuse this.
+    torch.empty(100 * ACTIVATION_BYTES, dtype=torch.uint8)
     assert_next_steps_are_exact(model, tower())

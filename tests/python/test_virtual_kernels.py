@@ -7,8 +7,10 @@ Ebbtide: they use the same extra outputs and hidden writes as the real kernels.
 import pytest
 import torch
 
+import ebbtide
 import virtual_device
-from harness import RECOMPUTE, WIDTH, check, tower
+from ebbtide._native import evict_all
+from harness import RECOMPUTE, WIDTH, batch, check, tight, tower
 
 pytestmark = pytest.mark.devices("virtual")
 aten = torch.ops.aten
@@ -151,3 +153,13 @@ def test_extra_outputs_and_reserves(function, marker, is_replayed, mode):
     check(lambda: tower(counted, add_state), mode, step, share=0.4 if is_replayed else 0.6)
     plain_replays, wrapped_replays = replays[2], replays[-1]
     assert (wrapped_replays > plain_replays) == (is_replayed and mode is RECOMPUTE)
+
+
+@pytest.mark.usefixtures("_toy_kernels")
+def test_a_result_that_a_kernel_leaves_unwritten_is_no_mismatch():
+    model = ebbtide.wrap(tower(use_flash_attention), verify="all", **tight(RECOMPUTE, 24))
+    loss = model(batch()).sum()
+    evict_all()
+    before = virtual_device.count("op aten::uniform_")
+    loss.backward()
+    assert virtual_device.count("op aten::uniform_") - before >= len(model)
