@@ -146,7 +146,7 @@ class UnboxedKernel<Result(Self, Rest...)> {
     const auto pass_on = [&]() -> Result { return redispatch_(keys, self, rest...); };
     if (may_pass_unseen(op_, traits_, keys)) return pass_on();
     const BorrowedValues<1 + sizeof...(Rest)> arguments(self, rest...);
-    Call call(*this, keys, arguments.get(), pass_on);
+    Call<decltype(pass_on)> call(*this, keys, arguments.get(), pass_on);
     capture(call);
     if constexpr (kIsInPlace) {
       return self;
