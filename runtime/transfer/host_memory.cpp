@@ -1,6 +1,7 @@
 #include "runtime/transfer/host_memory.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <fstream>
 #include <optional>
@@ -27,27 +28,41 @@ std::optional<std::int64_t> read_number(const fs::path& path, const std::string&
 
 struct CgroupFiles {
   const char* mount;
-  const char* limit;
+  /// Null where there is no second one. Past memory.high the kernel throttles the whole group.
+  std::array<const char*, 2> limits;
   const char* usage;
-  const char* reclaimable_key;
+  /// The page cache, which the kernel gives up before it enforces a limit.
+  std::array<const char*, 2> reclaimable_keys;
 };
 
-constexpr CgroupFiles kVersion1{"sys/fs/cgroup/memory", "memory.limit_in_bytes",
-                                "memory.usage_in_bytes", "total_inactive_file "};
-constexpr CgroupFiles kVersion2{"sys/fs/cgroup", "memory.max", "memory.current", "inactive_file "};
+constexpr CgroupFiles kVersion1{"sys/fs/cgroup/memory",
+                                {"memory.limit_in_bytes", nullptr},
+                                "memory.usage_in_bytes",
+                                {"total_inactive_file ", "total_active_file "}};
+constexpr CgroupFiles kVersion2{"sys/fs/cgroup",
+                                {"memory.max", "memory.high"},
+                                "memory.current",
+                                {"inactive_file ", "active_file "}};
+
+std::int64_t unreclaimable_bytes(const fs::path& folder, const CgroupFiles& files) {
+  std::int64_t bytes = read_number(folder / files.usage).value_or(0);
+  for (const char* key : files.reclaimable_keys) {
+    bytes -= read_number(folder / "memory.stat", key).value_or(0);
+  }
+  return std::max<std::int64_t>(bytes, 0);
+}
 
 /// A limit on any ancestor binds too.
 void apply_limits(const fs::path& root, const CgroupFiles& files, fs::path group,
                   HostMemory& memory) {
   for (;; group = group.parent_path()) {
     const fs::path folder = root / files.mount / group;
-    if (const auto limit = read_number(folder / files.limit)) {
-      const std::int64_t used =
-          read_number(folder / files.usage).value_or(0) -
-          read_number(folder / "memory.stat", files.reclaimable_key).value_or(0);
+    for (const char* name : files.limits) {
+      const auto limit = name == nullptr ? std::nullopt : read_number(folder / name);
+      if (!limit) continue;
       memory.total_bytes = std::min(memory.total_bytes, *limit);
-      memory.available_bytes = std::clamp<std::int64_t>(*limit - std::max<std::int64_t>(used, 0), 0,
-                                                        memory.available_bytes);
+      memory.available_bytes = std::clamp<std::int64_t>(*limit - unreclaimable_bytes(folder, files),
+                                                        0, memory.available_bytes);
     }
     if (group.empty()) return;
   }

@@ -98,6 +98,31 @@ TEST_F(HostMemoryTest, RespectsAnAncestorsLimitAndCountsCacheAsFree) {
   EXPECT_EQ(read_host_memory(root).available_bytes, 3000);
 }
 
+TEST_F(HostMemoryTest, RespectsTheLowerOfMaxAndHigh) {
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/memory.current", "1000\n");
+  for (const auto& [max, high] : {std::pair{"max", "4000"}, {"5000", "4000"}, {"4000", "5000"}}) {
+    write("sys/fs/cgroup/memory.max", max);
+    write("sys/fs/cgroup/memory.high", high);
+    EXPECT_EQ(read_host_memory(root).total_bytes, 4000);
+    EXPECT_EQ(read_host_memory(root).available_bytes, 3000);
+  }
+}
+
+TEST_F(HostMemoryTest, CountsActiveCacheAsFreeButNotSharedMemory) {
+  write("proc/self/cgroup", "0::/\n");
+  write("sys/fs/cgroup/memory.max", "5000\n");
+  write("sys/fs/cgroup/memory.current", "4900\n");
+  write("sys/fs/cgroup/memory.stat", "file 3900\nshmem 400\ninactive_file 500\nactive_file 3000\n");
+  EXPECT_EQ(read_host_memory(root).available_bytes, 3600);
+
+  write("proc/self/cgroup", "4:memory:/\n");
+  write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
+  write("sys/fs/cgroup/memory/memory.usage_in_bytes", "4900\n");
+  write("sys/fs/cgroup/memory/memory.stat", "total_inactive_file 500\ntotal_active_file 2000\n");
+  EXPECT_EQ(read_host_memory(root).available_bytes, 2600);
+}
+
 TEST_F(HostMemoryTest, RespectsAVersion1Limit) {
   write("proc/self/cgroup", "5:cpu:/\n4:memory:/docker/abc\n");
   write("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n");
