@@ -165,6 +165,35 @@ def test_attention_is_fused_as_on_cuda(autocast, mask, kernel):
     assert not [shape for _, shape in tensors if shape.endswith("8, 512, 512]")]
 
 
+def attention_saves(width, queries=512, dropout=0.0, is_causal=False):
+    def attend(x):
+        heads = x[..., :width]
+        return functional.scaled_dot_product_attention(
+            heads[:, :, :queries], heads, heads, dropout_p=dropout, is_causal=is_causal
+        )
+
+    return saved(ebbtide.trace(Function(attend), torch.empty(2, 8, 512, WIDTH), autocast="float16"))
+
+
+def test_flash_attention_pads_heads_to_a_multiple_of_eight():
+    tensors = attention_saves(20)
+    assert ("aten::constant_pad_nd", "float16[2, 8, 512, 24]") in tensors
+    assert ("aten::_scaled_dot_product_flash_attention", "float16[2, 8, 512, 24]") in tensors
+
+
+def test_flash_attention_takes_no_causal_mask_that_is_not_square():
+    ops = {op for op, _ in attention_saves(WIDTH, queries=256, is_causal=True)}
+    assert "aten::_scaled_dot_product_efficient_attention" in ops
+
+
+@pytest.mark.parametrize(("width", "kernel"), [(WIDTH, "cudnn"), (20, "flash")])
+def test_attention_follows_the_order_of_a_card_that_prefers_cudnn(width, kernel):
+    order = [nn.attention.SDPBackend.CUDNN_ATTENTION, nn.attention.SDPBackend.FLASH_ATTENTION]
+    with nn.attention.sdpa_kernel(order, set_priority=True):
+        tensors = attention_saves(width, dropout=0.125)
+    assert f"aten::_scaled_dot_product_{kernel}_attention" in {op for op, _ in tensors}
+
+
 def test_attention_inside_torchs_own_layers_is_fused_too():
     layer = nn.TransformerEncoderLayer(WIDTH, 2, batch_first=True)
     tensors = saved(ebbtide.trace(layer, torch.empty(2, 512, WIDTH)))

@@ -2,15 +2,19 @@
 
 #include <ATen/Context.h>
 #include <ATen/ops/_log_softmax.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_softmax.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/native_dropout.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/where.h>
 #include <c10/core/GradMode.h>
+#include <torch/version.h>
 
+#include <cmath>
 #include <limits>
 #include <optional>
 
@@ -19,6 +23,11 @@ namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 using Result = std::optional<at::Tensor>;
+
+// Rules for attention that torch 2.16 has and 2.11 has not.
+constexpr bool kHasNewAttentionRules = TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16;
+// Fused kernels load this many elements of a head, or of a mask's row, at a time.
+constexpr std::int64_t kAttentionAlignment = 8;
 
 Result cuda_dropout(Arguments arguments) {
   const at::Tensor& input = arguments[0].toTensor();
@@ -58,6 +67,12 @@ struct Attention {
     return suits(query) && suits(key) && suits(value);
   }
 
+  [[nodiscard]] bool is_half() const { return query.element_size() == 2; }
+  [[nodiscard]] bool has_backward() const {
+    return c10::GradMode::is_enabled() &&
+           (query.requires_grad() || key.requires_grad() || value.requires_grad());
+  }
+
   [[nodiscard]] std::optional<at::Tensor> added_mask() const {
     if (!mask || mask->scalar_type() != c10::kBool) return mask;
     const auto hidden =
@@ -74,32 +89,74 @@ struct Attention {
   std::optional<double> scale;
 };
 
-Result cuda_attention(const Attention& call) {
-  if (!call.is_fusable() || call.query.scalar_type() == c10::kDouble) return {};
-  const at::Context& flags = at::globalContext();
-  const bool is_half = call.query.element_size() == 2;
+at::Tensor with_aligned_rows(const at::Tensor& tensor) {
+  const std::int64_t missing = -tensor.size(-1) & (kAttentionAlignment - 1);
+  return missing == 0 ? tensor : at::constant_pad_nd(tensor, {0, missing});
+}
+
+Result flash_attention(const Attention& call) {
   const std::int64_t width = call.query.size(3);
-  if (flags.userEnabledFlashSDP() && is_half && !call.mask && width <= 256 && width % 8 == 0 &&
-      width == call.value.size(3)) {
-    return std::get<0>(at::_scaled_dot_product_flash_attention(
-        call.query, call.key, call.value, call.dropout, call.is_causal, false, call.scale));
+  if (!at::globalContext().userEnabledFlashSDP() || !call.is_half() || call.mask || width > 256 ||
+      width != call.value.size(3) || (call.is_causal && call.query.size(2) != call.key.size(2))) {
+    return {};
   }
-  const std::int64_t alignment = is_half ? 8 : 4;
-  if (!flags.userEnabledMemEfficientSDP() || width % alignment != 0 ||
-      call.value.size(3) % alignment != 0 || call.key.size(1) != call.query.size(1)) {
+  const at::Tensor query = with_aligned_rows(call.query);
+  const at::Tensor key = with_aligned_rows(call.key);
+  const at::Tensor value = with_aligned_rows(call.value);
+  const at::Tensor output = std::get<0>(at::_scaled_dot_product_flash_attention(
+      query, key, value, call.dropout, call.is_causal, false, call.scale));
+  return output.size(3) == width ? output : output.slice(3, 0, width);
+}
+
+Result efficient_attention(const Attention& call) {
+  const std::int64_t alignment = call.is_half() ? 8 : 4;
+  if (!at::globalContext().userEnabledMemEfficientSDP() || call.query.size(3) % alignment != 0 ||
+      call.value.size(3) % alignment != 0 ||
+      (!kHasNewAttentionRules && call.key.size(1) != call.query.size(1))) {
     return {};
   }
   std::optional<at::Tensor> bias = call.added_mask();
   if (bias) {
-    bias = bias->expand(
-        {call.query.size(0), call.query.size(1), call.query.size(2), call.key.size(2)});
+    bias =
+        with_aligned_rows(*bias)
+            .slice(-1, 0, bias->size(-1))
+            .expand({call.query.size(0), call.query.size(1), call.query.size(2), call.key.size(2)});
   }
-  const bool has_backward =
-      c10::GradMode::is_enabled() &&
-      (call.query.requires_grad() || call.key.requires_grad() || call.value.requires_grad());
-  return std::get<0>(at::_scaled_dot_product_efficient_attention(call.query, call.key, call.value,
-                                                                 bias, has_backward, call.dropout,
-                                                                 call.is_causal, call.scale));
+  return std::get<0>(at::_scaled_dot_product_efficient_attention(
+      call.query, call.key, call.value, bias, call.has_backward(), call.dropout, call.is_causal,
+      call.scale));
+}
+
+Result cudnn_attention(const Attention& call) {
+  const at::Context& flags = at::globalContext();
+  const auto suits = [](std::int64_t width) {
+    return width <= 128 && width % kAttentionAlignment == 0;
+  };
+  const bool suits_dropout = !kHasNewAttentionRules || std::fmod(call.dropout, 1.0 / 16) == 0;
+  if (!flags.userEnabledCuDNNSDP() || !call.is_half() || !suits(call.query.size(3)) ||
+      !suits(call.value.size(3)) || call.key.size(2) == 1 || !suits_dropout ||
+      (call.mask && call.mask->requires_grad()) ||
+      (flags.deterministicAlgorithms() && !flags.deterministicAlgorithmsWarnOnly())) {
+    return {};
+  }
+  return std::get<0>(at::_scaled_dot_product_cudnn_attention(
+      call.query, call.key, call.value, call.added_mask(), call.has_backward(), call.dropout,
+      call.is_causal, false, call.scale));
+}
+
+/// Follows torch's order of preference, which sdpa_kernel can set. On a card that prefers cuDNN's
+/// kernel, torch puts that first once it has run attention there.
+Result cuda_attention(const Attention& call) {
+  if (!call.is_fusable() || call.query.scalar_type() == c10::kDouble) return {};
+  for (const at::SDPBackend backend : at::globalContext().sDPPriorityOrder()) {
+    if (backend == at::SDPBackend::math && at::globalContext().userEnabledMathSDP()) break;
+    Result result = backend == at::SDPBackend::flash_attention       ? flash_attention(call)
+                    : backend == at::SDPBackend::efficient_attention ? efficient_attention(call)
+                    : backend == at::SDPBackend::cudnn_attention     ? cudnn_attention(call)
+                                                                     : Result();
+    if (result) return result;
+  }
+  return {};
 }
 
 Result cpu_attention(const Attention& call) {
