@@ -18,22 +18,26 @@ class Generator final : public c10::GeneratorImpl {
     std::uint64_t offset = 0;
   };
 
-  Generator(c10::DeviceIndex device, std::shared_ptr<State> state)
+  Generator(c10::DeviceIndex device, std::shared_ptr<State> state, bool is_default = false)
       : GeneratorImpl({kType, device}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
-        state_(std::move(state)) {}
+        state_(std::move(state)),
+        is_default_(is_default) {}
 
-  /// On CUDA this also makes cuDNN's RNNs draw a new dropout state, which changes their results.
+  std::uint64_t advance() { return state_->offset += 4; }
+
   void set_current_seed(std::uint64_t seed) override {
     *state_ = {seed, 0};
-    const auto lock = lock_machine();
-    ++Machine::get().counts["reseeds"];
+    note_reseed();
   }
   [[nodiscard]] std::uint64_t current_seed() const override { return state_->seed; }
   std::uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
     return state_->seed;
   }
-  void set_offset(std::uint64_t offset) override { state_->offset = offset; }
+  void set_offset(std::uint64_t offset) override {
+    state_->offset = offset;
+    note_reseed();
+  }
   [[nodiscard]] std::uint64_t get_offset() const override { return state_->offset; }
 
   void set_state(const c10::TensorImpl& bytes) override {
@@ -55,16 +59,24 @@ class Generator final : public c10::GeneratorImpl {
   }
 
  private:
+  /// On CUDA, cuDNN's RNNs then draw a new dropout state, which changes their results. The mark is
+  /// on the default generator itself, and not on the state that it may share with others.
+  void note_reseed() const {
+    const auto lock = lock_machine();
+    if (is_default_) ++Machine::get().counts["reseeds"];
+  }
+
   [[nodiscard]] Generator* clone_impl() const override {
     return new Generator(device().index(), std::make_shared<State>(*state_));
   }
 
   std::shared_ptr<State> state_;
+  bool is_default_;
 };
 
-at::Generator make_generator(int device) {
+at::Generator make_generator(int device, bool is_default) {
   return at::make_generator<Generator>(device < 0 ? current_device() : device,
-                                       std::make_shared<Generator::State>());
+                                       std::make_shared<Generator::State>(), is_default);
 }
 
 struct Hooks final : at::PrivateUse1HooksInterface {
@@ -75,7 +87,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     return default_generator(device < 0 ? current_device() : device);
   }
   [[nodiscard]] at::Generator getNewGenerator(c10::DeviceIndex device) const override {
-    return make_generator(device);
+    return make_generator(device, false);
   }
   [[nodiscard]] c10::Allocator* getPinnedMemoryAllocator() const override {
     return c10::GetAllocator(c10::kCPU);
@@ -85,14 +97,13 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 }  // namespace
 
 const at::Generator& default_generator(int device) {
-  static auto* const all = new std::array{make_generator(0), make_generator(1)};
+  static auto* const all = new std::array{make_generator(0, true), make_generator(1, true)};
   return all->at(device);
 }
 
 std::uint64_t draw_seed(const at::Generator& generator) {
-  c10::GeneratorImpl& state = *generator.unsafeGetGeneratorImpl();
-  state.set_offset(state.get_offset() + 4);
-  return runtime::mix(runtime::mix(1, state.current_seed()), state.get_offset());
+  return runtime::mix(runtime::mix(1, generator.current_seed()),
+                      generator.get<Generator>()->advance());
 }
 
 void register_generators() {

@@ -16,12 +16,22 @@ at::Generator snapshot_of(at::Generator& generator) {
   return generator.clone();
 }
 
+/// Setting the seed or the offset of CUDA's default generator makes the next cuDNN RNN draw a new
+/// dropout state. Setting them through another generator that shares its state does not.
+at::Generator alias_of(const at::Generator& generator) {
+  try {
+    return generator.graphsafe_get_state();
+  } catch (const c10::NotImplementedError&) {
+    return generator;
+  }
+}
+
 void copy_state(at::Generator& from, at::Generator& to) {
   const std::lock_guard lock(to.mutex());
   if (!to.device().is_cpu()) {
-    // Setting a seed, even the same one, makes cuDNN's RNNs draw a new dropout state.
-    if (to.current_seed() != from.current_seed()) to.set_current_seed(from.current_seed());
-    to.set_offset(from.get_offset());
+    at::Generator alias = alias_of(to);
+    if (alias.current_seed() != from.current_seed()) alias.set_current_seed(from.current_seed());
+    alias.set_offset(from.get_offset());
     return;
   }
   // get_state would allocate a tensor, and that is memory on the managed device.
@@ -42,27 +52,13 @@ void RandomState::rewind() {
   copy_state(snapshot_, generator_);
 }
 
-RandomState::Loan::Loan(RandomState& state) : turn_(take_turn()), state_(state) {
-  at::Generator& generator = state.generator_;
-  if (generator.device().is_cpu() || generator.current_seed() == state.snapshot_.current_seed()) {
-    present_ = snapshot_of(generator);
-    state_.rewind();
-    return;
-  }
-  // Swaps whole states, which is the one way to change the seed with no other effect.
-  const std::lock_guard lock(generator.mutex());
-  present_ = generator.graphsafe_get_state();
-  generator.graphsafe_set_state(state.fork());
-  is_swapped_ = true;
+RandomState::Loan::Loan(RandomState& state)
+    : turn_(take_turn()), state_(state), present_(snapshot_of(state.generator_)) {
+  state_.rewind();
 }
 
 RandomState::Loan::~Loan() {
-  if (is_swapped_) {
-    const std::lock_guard lock(state_.generator_.mutex());
-    state_.generator_.graphsafe_set_state(present_);
-  } else {
-    copy_state(present_, state_.generator_);
-  }
+  copy_state(present_, state_.generator_);
 }
 
 std::unique_lock<std::recursive_mutex> RandomState::take_turn() {

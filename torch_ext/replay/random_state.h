@@ -29,7 +29,6 @@ class RandomState {
     std::unique_lock<std::recursive_mutex> turn_;
     RandomState& state_;
     at::Generator present_;
-    bool is_swapped_ = false;
   };
 
   /// Held from taking a state to the end of its op, so that no other thread's step draws between.
