@@ -123,7 +123,12 @@ class CudaTransfer final : public runtime::TransferBackend {
       if (!done) return;
       try {
         const DeviceScope scope(owner_.device_);
-        owner_.stalls_.time(owner_.compute_, [&] { wait_for(done, owner_.compute_); });
+        if (driver().is_capturing(owner_.compute_)) {
+          // The step is over, and a stream that captures may not wait for what lies outside.
+          check(cudaEventSynchronize(done.get()), "cudaEventSynchronize");
+        } else {
+          owner_.stalls_.time(owner_.compute_, [&] { wait_for(done, owner_.compute_); });
+        }
       } catch (const std::runtime_error&) {
         drain(lane_);
         throw;
@@ -139,6 +144,7 @@ class CudaTransfer final : public runtime::TransferBackend {
 
   /// The last resort when events cannot give the order: the caller is about to free both ends.
   static void drain(cudaStream_t lane) noexcept {
+    const runtime::OutsideCaptures outside_captures(&driver());
     if (cudaStreamSynchronize(lane) != cudaSuccess) static_cast<void>(cudaGetLastError());
   }
 

@@ -26,6 +26,9 @@ Function* find_in_driver(const char* name) {
 struct ContextCalls {
   decltype(&cuCtxGetCurrent) get = find_in_driver<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   decltype(&cuCtxSetCurrent) set = find_in_driver<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
+  decltype(&cuThreadExchangeStreamCaptureMode) exchange_mode =
+      find_in_driver<decltype(cuThreadExchangeStreamCaptureMode)>(
+          "cuThreadExchangeStreamCaptureMode");
 };
 
 const ContextCalls& context_calls() {
@@ -34,6 +37,15 @@ const ContextCalls& context_calls() {
 }
 
 }  // namespace
+
+int exchange_capture_mode(int mode) noexcept {
+  auto exchanged = static_cast<CUstreamCaptureMode>(mode);
+  try {
+    if (context_calls().exchange_mode(&exchanged) == CUDA_SUCCESS) return exchanged;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nothing can be capturing.
+  }
+  return CU_STREAM_CAPTURE_MODE_GLOBAL;
+}
 
 DeviceScope::DeviceScope(int device) {
   // It fails only before the driver's first use, when there is no context either.

@@ -3,6 +3,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "cuda/cuda_transfer.h"
+#include "cuda/device_scope.h"
 #include "cuda/handles.h"
 
 namespace ebbtide::cuda {
@@ -24,6 +25,8 @@ const runtime::Driver& driver() {
   static constexpr runtime::Driver kDriver{
       .make_transfer = &make_cuda_transfer,
       .is_capturing = &is_capturing,
+      .ignore_captures = [] { return exchange_capture_mode(cudaStreamCaptureModeRelaxed); },
+      .heed_captures = [](int earlier_mode) { exchange_capture_mode(earlier_mode); },
       .push_range = [](const char* name) { nvtxRangePushA(name); },
       .pop_range = [] { nvtxRangePop(); }};
   return kDriver;

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "python/allocator_bindings.h"
 #include "torch_ext/api/scope.h"
 #include "torch_ext/support/host_language.h"
 
@@ -70,6 +71,9 @@ void bind_runtime(py::module_& module) {
       .def("last_step", wrap_pybind_function([](RuntimeCore& core, const NamedWeights& weights) {
              return std::make_shared<planner::Step>(core.last_step(weights));
            }))
+      .def("check_device", wrap_pybind_function([](RuntimeCore& core, const Tensors& weights) {
+             core.check_device(weights);
+           }))
       .def("close", wrap_pybind_function([](RuntimeCore& core) { core.close(); }))
       .def("begin_update", wrap_pybind_function([](RuntimeCore& core, const Tensors& parameters) {
              return core.begin_update(parameters);
@@ -115,6 +119,7 @@ PYBIND11_MODULE(_native, module) {
                      .run_blocking = &run_without_gil,
                      .log = &log_line,
                      .reports_optimizers = true};
+  allocator_access() = allocator_access_through_python();
   bind_stats(module);
   bind_runtime(module);
   bind_marks(module);

@@ -17,7 +17,9 @@ add_library(ebbtide_torch SHARED
   replay/random_state.cpp replay/sliced_op.cpp step/budget_message.cpp step/session_setup.cpp
   step/settings.cpp step/state_finder.cpp step/step_export.cpp support/host_language.cpp
   trace/autocast_rules.cpp trace/kernel_choices.cpp trace/shape_device.cpp trace/tracer.cpp
-  trace/workspace.cpp)
+  trace/workspace.cpp
+  device/allocator_rules.cpp device/cache_flusher.cpp device/convolution_runner.cpp
+  device/library_workspace.cpp device/refusal_trap.cpp ops/workspace_table.cpp support/allocator_access.cpp)
 # It takes long to compile, and seldom changes.
 set_source_files_properties(capture/capture_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(Ebbtide::torch ALIAS ebbtide_torch)
@@ -31,7 +33,7 @@ target_include_directories(ebbtide_torch
          "$<BUILD_INTERFACE:${Ebbtide_SOURCE_DIR}/runtime/include>"
   PRIVATE "${XXHASH_INCLUDE_DIR}")
 target_link_libraries(ebbtide_torch PUBLIC Ebbtide::libtorch
-  PRIVATE ebbtide_runtime ebbtide_reports "${XXHASH_LIBRARY}")
+  PRIVATE ebbtide_runtime ebbtide_reports "${XXHASH_LIBRARY}" ${CMAKE_DL_LIBS})
 # Calls within the library then go straight to their targets.
 target_link_options(ebbtide_torch PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
 set_target_properties(ebbtide_torch PROPERTIES OUTPUT_NAME ebbtide)

@@ -57,7 +57,8 @@ class Runtime:
 
     Args:
         budget: The most tensor memory on the device at any moment of a step: bytes, "7GiB",
-            "7.5 GB", or "90%" of the device. Default: what the device has free, less a margin.
+            "7.5 GB", or "90%" of the device. Default: what the device has free; steps leave a
+            margin of it where they can.
         host_budget: The most host memory for offload; 0 turns offload off. Default: half of the
             available RAM on a GPU, 0 on the CPU.
         link_bandwidth: Bytes a second each way, also as "12GB/s". On a GPU it replaces the

@@ -12,6 +12,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 Caller = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _callers: weakref.WeakKeyDictionary[type, Caller] = weakref.WeakKeyDictionary()
+_observed_device_types: set[str] = set()
 
 
 def uncompiled(*, compiles_callees: bool = False) -> Callable[[FunctionT], FunctionT]:
@@ -92,3 +93,20 @@ def is_fsdp_in_use() -> bool:
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's shard of a DTensor; any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+@uncompiled()
+def memory_fraction(device_type: str, index: int) -> float | None:
+    """The share of the device that its allocator may take; None if torch does not say."""
+    read = getattr(getattr(torch, device_type, None), "get_per_process_memory_fraction", None)
+    return None if read is None else float(read(index))
+
+
+@uncompiled()
+def observe_refusals(device_type: str, observer: Callable[[int, int, int, int], None]) -> bool:
+    """Returns whether the allocator calls the observer as it runs out. Only the first is added."""
+    attach = getattr(torch._C, f"_{device_type}_attach_out_of_memory_observer", None)
+    if attach is not None and device_type not in _observed_device_types:
+        attach(observer)
+        _observed_device_types.add(device_type)
+    return attach is not None

@@ -37,6 +37,7 @@ def wrap(
         plan=plan,
         verify=verify,
     )
+    runtime._core.check_device(list(model.parameters()))
     Forward.install(model).set_runtime(runtime)
     return model
 

@@ -68,7 +68,10 @@ void BudgetKeeper::before_allocation(std::int64_t bytes) {
 }
 
 void BudgetKeeper::reserve(std::int64_t certain_bytes, std::int64_t likely_bytes) {
-  if (!sees_allocations()) note_peak(fit(certain_bytes, likely_bytes) + likely_bytes);
+  if (sees_allocations()) return;
+  const auto slack_bytes = static_cast<std::int64_t>(device_.headroom().rounding_share *
+                                                     static_cast<double>(certain_bytes));
+  note_peak(fit(certain_bytes, likely_bytes + slack_bytes) + likely_bytes);
 }
 
 bool BudgetKeeper::evict(std::int64_t bytes) {

@@ -20,7 +20,7 @@ class MemoryGauge {
   std::int64_t read(std::int64_t joining_bytes = 0) {
     const std::int64_t used_bytes = device_.used_bytes();
     background_bytes_ = used_bytes - residency_.graph_bytes() - joining_bytes;
-    unread_ops_ = 0;
+    unread_ops_ = device_.headroom().rounding_share > 0 ? kMostOpsBetweenReadings : 0;
     return used_bytes;
   }
 

@@ -16,9 +16,29 @@ struct Driver {
                                                     Warn warn);
   /// Work for this stream is being recorded into a graph, not run.
   bool (*is_capturing)(void* native_stream);
+  /// Lets this thread query and wait for events while some other work is being captured, which
+  /// would otherwise spoil that capture. The second takes what the first returned.
+  int (*ignore_captures)();
+  void (*heed_captures)(int earlier_mode);
   /// A named range on this thread, for the maker's profilers.
   void (*push_range)(const char* name);
   void (*pop_range)();
+};
+
+/// Driver::ignore_captures for a scope, if there is a driver.
+class OutsideCaptures {
+ public:
+  explicit OutsideCaptures(const Driver* driver)
+      : driver_(driver), earlier_mode_(driver == nullptr ? 0 : driver->ignore_captures()) {}
+  OutsideCaptures(const OutsideCaptures&) = delete;
+  OutsideCaptures& operator=(const OutsideCaptures&) = delete;
+  ~OutsideCaptures() {
+    if (driver_ != nullptr) driver_->heed_captures(earlier_mode_);
+  }
+
+ private:
+  const Driver* driver_;
+  int earlier_mode_;
 };
 
 /// A range for a scope, if there is a driver.

@@ -68,10 +68,13 @@ class Kernel {
 
 /// The device's reasons to stay some way below the budget.
 struct Headroom {
-  /// Above this level the device has proved to run short, whatever the budget.
+  /// Above this level the device is likely to run short, whatever the budget.
   std::int64_t ceiling_bytes = std::numeric_limits<std::int64_t>::max();
   /// An op may take this much more than last time, through the allocator's rounding.
   std::int64_t rounding_bytes = 0;
+  /// Any block may be larger than its value by this share, so sizes no longer add up to what is
+  /// used.
+  double rounding_share = 0;
 
   /// The level to aim for, with room for that many roundings.
   [[nodiscard]] std::int64_t aim_bytes(std::int64_t budget_bytes, int roundings) const {

@@ -9,6 +9,8 @@ import pytest
 pytest.register_assert_rewrite("harness")
 # cuBLAS reads this as it starts, and is not deterministic without it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+# A workspace for each call would be larger than all that most tests' models hold.
+os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
 
 import torch  # noqa: E402
 

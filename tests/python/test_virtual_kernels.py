@@ -1,7 +1,8 @@
 """CUDA-only ops, on the virtual accelerator.
 
 Each runs a toy kernel under the real schema and derivative formula. The toys do what matters to
-Ebbtide: they use the same extra outputs and hidden writes as the real kernels.
+Ebbtide: they use the same extra outputs and hidden writes as the real kernels. The RNN's is in
+tests/virtual/torch_rnn.cpp.
 """
 
 import pytest
@@ -67,18 +68,6 @@ def cudnn_batch_norm_backward(x, gradient, _weight, _mean, _variance, mean, vari
     return gradient * reserve * (x - mean), mean.clone(), variance.clone()
 
 
-def cudnn_rnn(x, weights, _stride, _buffer, hidden, *rest):
-    dropout_state = rest[-1]
-    dropout_state.data.add_(1)
-    reserve = x + dropout_state
-    return reserve.sin(), hidden.clone(), hidden.clone(), reserve, weights[0].clone()
-
-
-def cudnn_rnn_backward(_x, weights, _stride, _buffer, _hidden, _cell, _output, gradient, *rest):
-    reserve = rest[-2]
-    return gradient * reserve.data.cos_(), None, None, [torch.zeros_like(weights[0])]
-
-
 @pytest.fixture
 def _toy_kernels():
     library = torch.library.Library("aten", "IMPL")
@@ -89,8 +78,6 @@ def _toy_kernels():
         "_scaled_dot_product_flash_attention_backward": flash_backward,
         "cudnn_batch_norm": cudnn_batch_norm,
         "cudnn_batch_norm_backward": cudnn_batch_norm_backward,
-        "_cudnn_rnn": cudnn_rnn,
-        "_cudnn_rnn_backward": cudnn_rnn_backward,
     }.items():
         library.impl(name, kernel, "PrivateUse1")
     yield

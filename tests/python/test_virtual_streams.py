@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import ebbtide
+import harness
 import virtual_device
 from harness import (
     ACTIVATION_BYTES,
@@ -164,3 +165,40 @@ def test_capture_into_a_graph_is_refused(mode):
         virtual_device.configure(is_capturing=False)
     take_step(model)
     assert ebbtide.stats(model).predicted_peak_bytes > 0
+
+
+@pytest.mark.parametrize("earlier_steps", [0, 4])
+@pytest.mark.parametrize("has_run_backward", [False, True])
+def test_a_step_may_end_inside_an_unrelated_capture(has_run_backward, earlier_steps, mode):
+    model = ebbtide.wrap(tower(), **tight(mode))
+    for _ in range(earlier_steps):
+        take_step(model)
+    model.zero_grad()
+    loss = model(batch()).sum()
+    if has_run_backward:
+        loss.backward(retain_graph=True)
+    with torch.Stream("virtual"):
+        virtual_device.configure(is_capturing=True)
+        try:
+            del loss
+            assert not harness.is_capturing()
+            ebbtide.stats(model)
+        finally:
+            virtual_device.configure(is_capturing=False)
+    assert virtual_device.take_faults() == []
+    harness.assert_trains_exactly(model, mode)
+
+
+def test_copies_may_be_given_up_while_the_steps_own_stream_captures():
+    with torch.Stream("virtual"):
+        model = planned_model(tight(OFFLOAD))
+        model.zero_grad()
+        # Forward ends with copies under way.
+        loss = model(batch()).sum()
+        virtual_device.configure(is_capturing=True)
+        try:
+            del loss
+            assert not harness.is_capturing()
+        finally:
+            virtual_device.configure(is_capturing=False)
+    assert virtual_device.take_faults() == []

@@ -8,7 +8,7 @@ set_target_properties(virtual_machine PROPERTIES CXX_VISIBILITY_PRESET hidden)
 if(TARGET ebbtide_torch)
   add_library(virtual_device MODULE
     controls.cpp nvtx_double.cpp torch_allocator.cpp torch_generator.cpp torch_kernels.cpp
-    torch_streams.cpp)
+    torch_libraries.cpp torch_rnn.cpp torch_streams.cpp)
   ebbtide_configure(virtual_device)
   ebbtide_optimize_as_one(virtual_device)
   target_link_libraries(virtual_device PRIVATE virtual_machine ebbtide_torch)

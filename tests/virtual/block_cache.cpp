@@ -10,21 +10,24 @@
 namespace ebbtide::virtual_device {
 namespace {
 
-constexpr std::int64_t kScaledMebibyte = (1 << 20) / 16;
 constexpr std::int64_t kGrainBytes = 512;
-constexpr std::int64_t kLargestSmallBytes = kScaledMebibyte;
-constexpr std::int64_t kSmallSegmentBytes = 2 * kScaledMebibyte;
-constexpr std::int64_t kLargestSharingBytes = 10 * kScaledMebibyte;
-constexpr std::int64_t kSharedSegmentBytes = 20 * kScaledMebibyte;
+constexpr std::int64_t kLargestSmallMebibytes = 1;
+constexpr std::int64_t kSmallSegmentMebibytes = 2;
+constexpr std::int64_t kLargestSharingMebibytes = 10;
+constexpr std::int64_t kSharedSegmentMebibytes = 20;
 // Addresses only, until pages are mapped.
-constexpr std::int64_t kExpandableSegmentBytes = 4096 * kSharedSegmentBytes;
+constexpr std::int64_t kExpandableSegmentMebibytes = 4096 * kSharedSegmentMebibytes;
+
+std::int64_t scaled_bytes(std::int64_t mebibytes) {
+  return mebibytes * static_cast<std::int64_t>(Machine::get().behaviour.mebibyte_bytes);
+}
 
 std::int64_t round_up(std::int64_t bytes, std::int64_t unit) {
   return (bytes + unit - 1) / unit * unit;
 }
 
 std::int64_t page_bytes(bool is_small) {
-  return is_small ? kSmallSegmentBytes : kSharedSegmentBytes;
+  return scaled_bytes(is_small ? kSmallSegmentMebibytes : kSharedSegmentMebibytes);
 }
 
 /// Reads as NaN in every floating-point type of 16 bits or more, and differs from call to call.
@@ -64,7 +67,7 @@ std::byte* BlockCache::allocate(std::int64_t bytes, Stream& stream) {
 }
 
 std::byte* BlockCache::try_allocate(std::int64_t bytes, Stream& stream) {
-  const bool is_small = bytes <= kLargestSmallBytes;
+  const bool is_small = bytes <= scaled_bytes(kLargestSmallMebibytes);
   const auto fit = free_.lower_bound({stream.id, is_small, bytes, nullptr});
   if (fit == free_.end() || std::get<0>(*fit) != stream.id || std::get<1>(*fit) != is_small) {
     return add_segment(bytes, stream, is_small) ? try_allocate(bytes, stream) : nullptr;
@@ -74,7 +77,7 @@ std::byte* BlockCache::try_allocate(std::int64_t bytes, Stream& stream) {
   if (block.is_expandable && !map_pages(start, bytes, block)) return nullptr;
   free_.erase(fit);
   const std::int64_t rest_bytes = block.bytes - bytes;
-  if (rest_bytes > (is_small || block.is_expandable ? 0 : kLargestSmallBytes)) {
+  if (rest_bytes > (is_small || block.is_expandable ? 0 : scaled_bytes(kLargestSmallMebibytes))) {
     Block rest = block;
     rest.bytes = rest_bytes;
     free_.insert(key_of(blocks_.emplace(start + bytes, rest).first));
@@ -86,17 +89,26 @@ std::byte* BlockCache::try_allocate(std::int64_t bytes, Stream& stream) {
   return start;
 }
 
+bool BlockCache::may_reserve(std::int64_t bytes) const {
+  const Behaviour& behaviour = Machine::get().behaviour;
+  return behaviour.memory_fraction == 1 ||
+         static_cast<double>(figures.reserved.current_bytes + bytes) <=
+             behaviour.memory_fraction * behaviour.capacity_bytes;
+}
+
 bool BlockCache::add_segment(std::int64_t bytes, Stream& stream, bool is_small) {
   Block block{.stream = &stream, .is_small = is_small, .is_free = true};
   block.is_expandable = Machine::get().behaviour.has_expandable_segments;
   std::byte* start = nullptr;
   if (block.is_expandable) {
-    block.bytes = kExpandableSegmentBytes;
+    block.bytes = scaled_bytes(kExpandableSegmentMebibytes);
     start = static_cast<std::byte*>(mmap(nullptr, block.bytes, PROT_READ | PROT_WRITE,
                                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   } else {
-    block.bytes =
-        bytes < kLargestSharingBytes ? page_bytes(is_small) : round_up(bytes, kSmallSegmentBytes);
+    block.bytes = bytes < scaled_bytes(kLargestSharingMebibytes)
+                      ? page_bytes(is_small)
+                      : round_up(bytes, scaled_bytes(kSmallSegmentMebibytes));
+    if (!may_reserve(block.bytes)) return false;
     start = Machine::get().allocate(device_, block.bytes);
     if (start == nullptr) return false;
     figures.reserved.add(block.bytes);
@@ -111,7 +123,7 @@ bool BlockCache::map_pages(std::byte* start, std::int64_t bytes, const Block& bl
   for (std::byte* page = start - (start - block.segment) % size; page < start + bytes;
        page += size) {
     if (mapped_pages_.contains(page)) continue;
-    if (!Machine::get().claim(device_, size)) return false;
+    if (!may_reserve(size) || !Machine::get().claim(device_, size)) return false;
     mapped_pages_.insert(page);
     figures.reserved.add(size);
   }

@@ -59,6 +59,7 @@ class BlockCache {
 
   static FreeKey key_of(Blocks::iterator block);
   std::byte* try_allocate(std::int64_t bytes, Stream& stream);
+  [[nodiscard]] bool may_reserve(std::int64_t bytes) const;
   bool add_segment(std::int64_t bytes, Stream& stream, bool is_small);
   bool map_pages(std::byte* start, std::int64_t bytes, const Block& block);
   void unmap_pages(std::byte* start, const Block& block);

@@ -4,6 +4,7 @@
 #include "cuda/driver.h"
 #include "tests/virtual/torch_device.h"
 #include "torch_ext/device/drivers.h"
+#include "torch_ext/device/library_workspace.h"
 
 namespace ebbtide::virtual_device {
 namespace {
@@ -11,9 +12,14 @@ namespace {
 const std::map<std::string, double Behaviour::*>& numbers() {
   static const std::map<std::string, double Behaviour::*> by_name{
       {"capacity_bytes", &Behaviour::capacity_bytes},
+      {"mebibyte_bytes", &Behaviour::mebibyte_bytes},
       {"pin_limit_bytes", &Behaviour::pin_limit_bytes},
       {"link_bytes_per_second", &Behaviour::link_bytes_per_second},
       {"copy_engines", &Behaviour::copy_engines},
+      {"memory_fraction", &Behaviour::memory_fraction},
+      {"blas_workspace_bytes", &Behaviour::blas_workspace_bytes},
+      {"convolution_workspace_bytes", &Behaviour::convolution_workspace_bytes},
+      {"fallback_workspace_bytes", &Behaviour::fallback_workspace_bytes},
       {"allocations_before_failure", &Behaviour::allocations_before_failure},
       {"calls_before_failure", &Behaviour::calls_before_failure}};
   return by_name;
@@ -32,6 +38,7 @@ const std::map<std::string, bool Behaviour::*>& switches() {
 
 const std::map<std::string, std::string Behaviour::*>& texts() {
   static const std::map<std::string, std::string Behaviour::*> by_name{
+      {"allocator", &Behaviour::allocator},
       {"omitted_waits", &Behaviour::omitted_waits},
       {"failing_call", &Behaviour::failing_call},
       {"unrepeatable_op", &Behaviour::unrepeatable_op}};
@@ -48,13 +55,29 @@ void virtual_install() {
   register_allocator();
   register_generators();
   register_kernels();
+  register_rnn();
   torch_ext::register_driver(kType, cuda::driver());
+  torch_ext::register_blas_workspace(kType, [] {
+    const auto lock = lock_machine();
+    return static_cast<std::int64_t>(Machine::get().behaviour.blas_workspace_bytes);
+  });
+}
+
+void virtual_observe_refusals(RefusalObserver observer) {
+  const auto lock = lock_machine();
+  refusal_observer() = observer;
+}
+
+double virtual_memory_fraction() {
+  const auto lock = lock_machine();
+  return Machine::get().behaviour.memory_fraction;
 }
 
 void virtual_reset() {
   const auto lock = lock_machine();
   Machine::get().behaviour = {};
   Machine::get().counts.clear();
+  forget_engines();
 }
 
 /// Returns false if there is no such name.

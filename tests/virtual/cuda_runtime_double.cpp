@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "tests/virtual/machine.h"
 
@@ -30,6 +31,10 @@ cudaError_t call(std::string_view name, const Body& body) {
   Machine& machine = Machine::get();
   const std::lock_guard lock(machine.mutex);
   ++machine.counts["calls"];
+  for (const std::string_view unsafe :
+       {"cudaEventQuery", "cudaEventSynchronize", "cudaMalloc", "cudaHostAlloc"}) {
+    if (name == unsafe) machine.note_unsafe_call(name);
+  }
   if (name == machine.behaviour.failing_call ||
       ebbtide::virtual_device::strikes(machine.behaviour.calls_before_failure)) {
     return cudaErrorUnknown;
@@ -94,6 +99,13 @@ CUresult set_context(CUcontext context) {
   return CUDA_SUCCESS;
 }
 
+CUresult exchange_capture_mode(CUstreamCaptureMode* mode) {
+  const bool was_relaxed =
+      std::exchange(Machine::ignores_captures(), *mode == CU_STREAM_CAPTURE_MODE_RELAXED);
+  *mode = was_relaxed ? CU_STREAM_CAPTURE_MODE_RELAXED : CU_STREAM_CAPTURE_MODE_GLOBAL;
+  return CUDA_SUCCESS;
+}
+
 }  // namespace
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
@@ -110,7 +122,9 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** function
   const std::string_view name = symbol;
   *function = name == "cuCtxGetCurrent"   ? reinterpret_cast<void*>(&get_context)
               : name == "cuCtxSetCurrent" ? reinterpret_cast<void*>(&set_context)
-                                          : nullptr;
+              : name == "cuThreadExchangeStreamCaptureMode"
+                  ? reinterpret_cast<void*>(&exchange_capture_mode)
+                  : nullptr;
   return cudaSuccess;
 }
 
@@ -151,7 +165,10 @@ cudaError_t cudaStreamDestroy(cudaStream_t) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  return finish(0, [&](Machine& machine) { machine.synchronize(resolve(machine, stream)); });
+  return finish(0, [&](Machine& machine) {
+    machine.note_unsafe_call("cudaStreamSynchronize");
+    machine.synchronize(resolve(machine, stream));
+  });
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {

@@ -28,6 +28,17 @@ int& Machine::bound_device() {
   return device;
 }
 
+bool& Machine::ignores_captures() {
+  thread_local bool is_relaxed = false;
+  return is_relaxed;
+}
+
+void Machine::note_unsafe_call(std::string_view name) {
+  if (!ignores_captures() && std::ranges::any_of(streams_, &Stream::is_capturing)) {
+    faults.push_back(std::string(name) + " spoiled a graph capture");
+  }
+}
+
 Stream& Machine::new_stream(int device, std::string name, bool is_blocking) {
   const auto id = static_cast<int>(streams_.size());
   return streams_.emplace_back(Stream{id, device, std::move(name), is_blocking});
@@ -106,6 +117,7 @@ void Machine::record(Event& event, Stream& stream) {
 
 void Machine::wait(Stream& waiter, const Event& event, const std::string& caller) {
   if (event.source == nullptr) return;
+  if (waiter.is_capturing) faults.emplace_back("a capturing stream waited for outside work");
   const std::string kind = caller + waiter.name + "<" + event.source->name;
   ++counts["waits"];
   ++counts["wait " + kind];

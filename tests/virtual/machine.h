@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <string_view>
 
 #include "tests/virtual/race_detector.h"
 
@@ -16,9 +17,18 @@ inline constexpr int kDeviceCount = 2;
 /// What tests may vary. Numbers are all doubles, so that Python can set them by name.
 struct Behaviour {
   double capacity_bytes = 1 << 30;
+  /// What stands for a mebibyte in the sizes of the allocator's segments. A multiple of 512.
+  double mebibyte_bytes = 1 << 16;
   double pin_limit_bytes = 1e12;
   double link_bytes_per_second = 12e9;
   double copy_engines = 2;
+  /// The share of the capacity that torch's allocator may reserve.
+  double memory_fraction = 1;
+  /// What each product takes from the allocator while it runs, as cuBLAS does.
+  double blas_workspace_bytes = 0;
+  /// What a convolution's best engine takes, and the one other engine, whose bits differ.
+  double convolution_workspace_bytes = 0;
+  double fallback_workspace_bytes = 0;
   /// Copies move their bytes only when something is ordered after them; otherwise at once.
   bool runs_copies_late = true;
   /// No event is over until the host has waited for it; otherwise each is as soon as it is asked.
@@ -39,6 +49,9 @@ struct Behaviour {
   std::string failing_call;
   /// Each run of this op gives slightly other bits throughout its first floating-point result.
   std::string unrepeatable_op;
+  /// Whose statistics torch's allocator gives: "native", "cudaMallocAsync", "pluggable",
+  /// "uncached".
+  std::string allocator = "native";
   std::map<std::string, double> seconds_by_op;
 };
 
@@ -88,6 +101,11 @@ class Machine {
   static Machine& get();
   /// This thread's device; -1 if it has never had one.
   static int& bound_device();
+
+  /// Whether this thread is in CUDA's relaxed capture mode.
+  static bool& ignores_captures();
+  /// Before a call that CUDA forbids while any stream captures, unless the thread ignores captures.
+  void note_unsafe_call(std::string_view name);
 
   Stream& default_stream(int device) { return streams_[device]; }
   Stream& stream(int id) { return streams_.at(id); }

@@ -28,6 +28,22 @@ bool is_device_memory(const c10::DataPtr& data);
 /// While it is set, what a CPU kernel allocates on this thread comes from the current device. So
 /// outputs and workspace count, and can run out in the middle of an op.
 bool& is_in_kernel();
+/// Called before each refusal. If it returns true, the request ends in an exception that is not
+/// torch's, as when an observer in Python raises one.
+using RefusalObserver = bool (*)(std::int64_t wanted_bytes, std::int64_t limit_bytes);
+RefusalObserver& refusal_observer();
+
+/// What cuBLAS and cuDNN add to an op's kernel.
+struct LibraryCall {
+  c10::DataPtr workspace;
+  /// Not 0 if the kernel is another than the usual one. Equal numbers mean equal bits.
+  std::uint64_t variant = 0;
+};
+
+/// `shape_key` is equal for equal shapes of the op's arguments.
+LibraryCall call_library(const std::string& op_name, std::uint64_t shape_key);
+/// Empties every thread's cache of convolution engines.
+void forget_engines();
 
 void register_generators();
 const at::Generator& default_generator(int device);
@@ -35,5 +51,6 @@ const at::Generator& default_generator(int device);
 std::uint64_t draw_seed(const at::Generator& generator);
 
 void register_kernels();
+void register_rnn();
 
 }  // namespace ebbtide::virtual_device

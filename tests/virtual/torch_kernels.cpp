@@ -13,6 +13,7 @@
 #include <random>
 #include <unordered_map>
 
+#include "runtime/support/hash.h"
 #include "runtime/support/scope_exit.h"
 #include "tests/virtual/torch_device.h"
 
@@ -87,7 +88,9 @@ class Launch {
     const auto lock = lock_machine();
     Stream& stream = current_stream(current_device());
     Machine::get().catch_up(stream);
+    const LibraryCall library = call_library(name_, shape_key_);
     call_kernel();
+    if (library.variant != 0) perturb_result(library.variant);
     if (name_ == Machine::get().behaviour.unrepeatable_op) {
       static std::uint64_t runs = 0;
       perturb_result(++runs);
@@ -137,6 +140,7 @@ class Launch {
         return tensor;
       }
       note_device(tensor.device());
+      for (const std::int64_t size : tensor.sizes()) shape_key_ = runtime::mix(shape_key_, size);
       at::Tensor alias = look_alike(tensor, to_cpu(tensor.storage()), c10::DispatchKey::CPU);
       originals_[alias.unsafeGetTensorImpl()] = {tensor, alias};
       if (is_written) written_.emplace_back(tensor, alias);
@@ -250,6 +254,7 @@ class Launch {
   std::optional<c10::Device> device_;
   std::optional<at::Generator> generator_;
   bool reads_host_ = false;
+  std::uint64_t shape_key_ = 0;
   /// The storage on the CPU, and on the device.
   std::vector<std::pair<c10::Storage, c10::Storage>> storages_;
   /// The tensor on the device, and on the CPU.

@@ -100,10 +100,12 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
   }
   bool queryEvent(void* event) const override {
     const auto lock = lock_machine();
+    Machine::get().note_unsafe_call("querying an event");
     return Machine::get().query(event_of(event));
   }
   void synchronizeEvent(void* event) const override {
     const auto lock = lock_machine();
+    Machine::get().note_unsafe_call("waiting for an event");
     Machine::get().synchronize(event_of(event));
   }
   double elapsedTime(void* start, void* end, const c10::DeviceIndex /*device*/) const override {

@@ -1,6 +1,7 @@
 """Makes the virtual accelerator this process's torch device "virtual". It cannot be undone."""
 
 import ctypes
+import gc
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,9 @@ LIBRARY = _BUILD / "tests" / "virtual" / "libvirtual_device.so"
 
 _library = None
 _State = ctypes.c_uint64 * 2
+_RefusalObserver = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_int64, ctypes.c_int64)
+# The library holds only a pointer to it.
+_refusal_observer = None
 
 
 def install():
@@ -29,9 +33,11 @@ def install():
     _library.virtual_count.restype = ctypes.c_double
     _library.virtual_take_faults.restype = ctypes.c_char_p
     _library.virtual_take_timeline.restype = ctypes.c_char_p
+    _library.virtual_memory_fraction.restype = ctypes.c_double
     _library.virtual_install()
     torch.utils.rename_privateuse1_backend("virtual")
     torch._register_device_module("virtual", sys.modules[__name__])
+    torch._C._virtual_attach_out_of_memory_observer = _attach_out_of_memory_observer
 
 
 def configure(**behaviour):
@@ -46,6 +52,14 @@ def reset():
     """Back to the default behaviour, with an empty cache and all counts at zero."""
     torch.accelerator.empty_cache()
     _library.virtual_reset()
+
+
+def shrink(capacity_bytes, **behaviour):
+    """A card of this size, with an empty cache and no peak."""
+    gc.collect()
+    torch.accelerator.empty_cache()
+    torch.accelerator.reset_peak_memory_stats()
+    configure(capacity_bytes=capacity_bytes, **behaviour)
 
 
 def count(name):
@@ -90,6 +104,25 @@ def is_initialized():
 
 def device_count():
     return DEVICE_COUNT
+
+
+def get_per_process_memory_fraction(_device=None):
+    return _library.virtual_memory_fraction()
+
+
+def _attach_out_of_memory_observer(observer):
+    """Like CUDA's: what the observer raises takes the place of the allocator's own error."""
+    global _refusal_observer
+
+    def raises(wanted_bytes, limit_bytes):
+        try:
+            observer(0, wanted_bytes, limit_bytes, 0)
+        except RuntimeError:
+            return True
+        return False
+
+    _refusal_observer = _RefusalObserver(raises)
+    _library.virtual_observe_refusals(_refusal_observer)
 
 
 def _is_in_bad_fork():

@@ -68,6 +68,14 @@ void Runtime::save_graph(const std::filesystem::path& path, const torch::jit::Mo
   planner::write_text_file(path, planner::graph_text(core_->last_step(weights)));
 }
 
+void Runtime::check_device(const torch::jit::Module& module) const {
+  if (module.parameters().size() > 0) core_->check_device(*module.parameters().begin());
+}
+
+void Runtime::check_device(const torch::nn::Module& module) const {
+  core_->check_device(module.parameters());
+}
+
 void Runtime::close() const {
   core_->close();
 }

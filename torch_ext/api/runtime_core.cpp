@@ -6,12 +6,15 @@
 #include <utility>
 
 #include "torch_ext/capture/allocation_capture.h"
+#include "torch_ext/device/allocator_rules.h"
 #include "torch_ext/step/thread_state.h"
 
 namespace ebbtide::torch_ext {
 
 std::shared_ptr<Session> RuntimeCore::session_on(c10::Device device) {
-  const std::lock_guard lock(mutex_);
+  // Making a session may call into Python.
+  lock_without_deadlock(mutex_);
+  const std::lock_guard lock(mutex_, std::adopt_lock);
   if (session_ && !session_->is_inherited()) {
     if (session_->device().torch_device() == device) return session_;
     const Session::Lock session_lock(*session_);
@@ -27,7 +30,8 @@ std::shared_ptr<Session> RuntimeCore::session_on(c10::Device device) {
 }
 
 std::shared_ptr<Session> RuntimeCore::settled_session() {
-  std::unique_lock lock(mutex_);
+  lock_without_deadlock(mutex_);
+  std::unique_lock lock(mutex_, std::adopt_lock);
   std::shared_ptr<Session> session = session_;
   lock.unlock();
   if (!session || session->is_inherited()) return nullptr;
@@ -50,6 +54,10 @@ planner::Step RuntimeCore::last_step(const NamedWeights& weights) {
   TORCH_CHECK(session, kNoGraphYet);
   const Session::Lock lock(*session);
   return session->last_step(modules_of(weights));
+}
+
+void RuntimeCore::check_device(c10::ArrayRef<at::Tensor> weights) const {
+  if (!is_disabled()) refuse_uncounted_allocator(weights);
 }
 
 void RuntimeCore::close() {

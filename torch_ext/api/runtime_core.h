@@ -24,6 +24,8 @@ class RuntimeCore {
   planner::Step last_step(const NamedWeights& weights);
   [[nodiscard]] bool is_tracing() const { return static_cast<bool>(settings_.make_traced_device); }
   [[nodiscard]] bool is_disabled() const { return settings_.is_disabled; }
+  /// Throws c10::Error if no budget can be kept on the device that holds these.
+  void check_device(c10::ArrayRef<at::Tensor> weights) const;
   /// Ends the open step, if there is one, whether or not its graph has been used.
   void close();
 

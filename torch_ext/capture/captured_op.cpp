@@ -38,6 +38,16 @@ bool covers_its_storage(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
 }
 
+/// Whether an op that has run out of memory has changed nothing but batch norm's statistics.
+bool can_run_again(const OpTraits& traits, const OpTensors& tensors) {
+  if (traits.workspace == WorkspaceClass::kRnn) return true;
+  const auto writes_more_than_statistics = [](const OpTensors::Place& place) {
+    return place.is_written && !place.is_statistic;
+  };
+  return traits.is_aten && traits.workspace != WorkspaceClass::kRnnBackward &&
+         std::ranges::none_of(tensors.places, writes_more_than_statistics);
+}
+
 }  // namespace
 
 bool CapturedOp::concerns(Session& session, const Invocation& invocation,
@@ -161,7 +171,10 @@ void CapturedOp::run_logged(OpSite& site) {
   const std::int64_t output_bytes = adopt_results(saves, kernel.get(), result);
   if (!call_.is_foreseen) result.measured = device.finish_op(output_bytes);
   if (call_.wants_detail) result.detail = detail(output_bytes);
-  result.kernel = std::move(kernel);
+  if (kernel && device.trusts_replay_of(traits_)) {
+    kernel->set_running_bytes(result.measured.rise_bytes.value_or(likely_bytes_));
+    result.kernel = std::move(kernel);
+  }
   engine.end_op(call_, result);
   if (!is_on_home_stream_ || traits_.is_collective) keep_what_others_may_use(result.outputs);
   saves.hand_over();
@@ -302,10 +315,7 @@ void CapturedOp::launch(std::optional<RandomState>& random_state, bool is_measur
   if (!device.is_accelerator()) return attempt();
   // An op that may have written, or that is not torch's own, cannot be run twice. So the memory
   // that it adds is found first, and left in the allocator's cache.
-  const auto writes_more_than_statistics = [](const OpTensors::Place& place) {
-    return place.is_written && !place.is_statistic;
-  };
-  if (!traits_.is_aten || std::ranges::any_of(tensors_.places, writes_more_than_statistics)) {
+  if (!can_run_again(traits_, tensors_)) {
     if (likely_bytes_ > 0 && session_->engine().has_room(likely_bytes_)) {
       device.try_to_cache(likely_bytes_);
     }
@@ -313,12 +323,14 @@ void CapturedOp::launch(std::optional<RandomState>& random_state, bool is_measur
   }
   // Batch norm may have updated its statistics by the time that it runs out.
   c10::SmallVector<at::Tensor, 2> statistics;
-  for (const at::Tensor& statistic : tensors_.written) {
+  if (!traits_.statistics.empty()) {
     const BareDispatch bare;
-    statistics.push_back(device.with_retries([&] { return statistic.clone(); }));
+    for (const at::Tensor& statistic : tensors_.written) {
+      statistics.push_back(device.with_retries([&] { return statistic.clone(); }));
+    }
   }
   bool is_retry = false;
-  device.with_retries([&] {
+  device.run_with_retries(traits_, likely_bytes_, [&] {
     if (std::exchange(is_retry, true)) {
       if (random_state) random_state->rewind();
       const BareDispatch bare;

@@ -1,16 +1,21 @@
 // Written on c10's device-generic interfaces and runtime::Driver: nothing here knows of CUDA.
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <limits>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "runtime/support/hash.h"
+#include "torch_ext/device/allocator_rules.h"
 #include "torch_ext/device/allocator_watch.h"
+#include "torch_ext/device/cache_flusher.h"
+#include "torch_ext/device/convolution_runner.h"
 #include "torch_ext/device/drivers.h"
 #include "torch_ext/device/op_forecast.h"
 #include "torch_ext/device/storage_buffer.h"
@@ -23,11 +28,20 @@ namespace {
 // For fragmentation, and for what libraries allocate outside torch's allocator.
 constexpr std::int64_t kSmallestMarginBytes = std::int64_t{512} << 20;
 constexpr std::int64_t kMarginsPerDevice = 16;
-// The allocator hands out up to 1 MiB more than a large tensor asks for, and an op makes a few.
-constexpr std::int64_t kRoundingBytes = std::int64_t{4} << 20;
 // Only the online policy uses these, and only to compare one op with another and with a copy.
 constexpr double kGuessedBytesPerSecond = 300e9;
 constexpr double kGuessedHeavySlowdown = 10;
+
+bool is_being_captured(c10::Device device) {
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  const runtime::Driver* driver = find_driver(device.type());
+  return driver != nullptr ? driver->is_capturing(stream.native_handle())
+                           : is_known_to_capture(stream);
+}
+
+bool is_convolution(const OpTraits& traits) {
+  return traits.workspace == WorkspaceClass::kConvolution;
+}
 
 class AcceleratorDevice final : public ManagedDevice {
  public:
@@ -36,7 +50,10 @@ class AcceleratorDevice final : public ManagedDevice {
         allocator_(c10::getDeviceAllocator(device.type())),
         driver_(find_driver(device.type())),
         streams_(device.type()),
-        home_(streams_.getStream(device)) {}
+        home_(streams_.getStream(device)),
+        card_bytes_(unreserved_bytes(device) + stats().reserved_bytes[0].current),
+        flusher_(device, card_bytes_),
+        forecast_(device.type()) {}
 
   [[nodiscard]] int count() const override { return streams_.deviceCount(); }
 
@@ -44,14 +61,12 @@ class AcceleratorDevice final : public ManagedDevice {
     return static_cast<std::int64_t>(allocator_->getMemoryInfo(torch_device().index()).second);
   }
 
+  /// Steps aim below the margin, but one that cannot do without it is not refused.
   std::int64_t default_budget_bytes() override {
-    const auto index = torch_device().index();
-    const std::int64_t ours_bytes =
-        static_cast<std::int64_t>(allocator_->getMemoryInfo(index).first) +
-        allocator_->getDeviceStats(index).reserved_bytes[0].current;
     const std::int64_t margin_bytes =
-        std::max(kSmallestMarginBytes, ours_bytes / kMarginsPerDevice);
-    return ours_bytes - std::min(margin_bytes, ours_bytes / 4);
+        std::max(kSmallestMarginBytes, card_bytes_ / kMarginsPerDevice);
+    margin_level_bytes_ = card_bytes_ - std::min(margin_bytes, card_bytes_ / 4);
+    return card_bytes_;
   }
 
   std::unique_ptr<runtime::TransferBackend> make_transfer(std::optional<double> bytes_per_second,
@@ -72,6 +87,7 @@ class AcceleratorDevice final : public ManagedDevice {
     home_ = current_stream();
     if (transfer != nullptr) transfer->set_compute_stream(home_.native_handle());
     checked_reserved_bytes_ = 0;
+    rounding_ = block_rounding();
     const AllocatorWatch::Stats now = stats();
     watch_.begin_step(now);
     known_peak_bytes_ = now.allocated_bytes[0].peak;
@@ -81,11 +97,13 @@ class AcceleratorDevice final : public ManagedDevice {
     const AllocatorWatch::Stats now = stats();
     watch_.end_step(now, peak_bytes, std::exchange(step_key_, 0));
     watch_.begin_step(now);
+    flusher_.end_step();
   }
 
   std::int64_t used_bytes() override { return stats().allocated_bytes[0].current; }
   [[nodiscard]] runtime::Headroom headroom() const override {
-    return {watch_.ceiling_bytes(), kRoundingBytes};
+    return {std::min(watch_.ceiling_bytes(), margin_level_bytes_), rounding_.op_bytes,
+            rounding_.share};
   }
   /// The allocator's total has it already.
   std::int64_t charge(const c10::Storage& /*storage*/) override { return 0; }
@@ -121,6 +139,7 @@ class AcceleratorDevice final : public ManagedDevice {
     const c10::Storage storage = storage_of(buffer);
     if (!storage) return 0;
     const std::int64_t first_word = region.offset_bytes / 8;
+    const runtime::OutsideCaptures outside_captures(driver_);
     const c10::StreamGuard stream(home_);
     const BareDispatch bare;
     std::uint64_t hash = 0;
@@ -148,7 +167,7 @@ class AcceleratorDevice final : public ManagedDevice {
   void note_op(std::uint64_t size_key) override { step_key_ = runtime::mix(step_key_, size_key); }
 
   OpExpectation expect_op(const OpSite& site) override {
-    const OpExpectation expectation = forecast_.expect(site);
+    const OpExpectation expectation = forecast_.expect(site, rounding_.share);
     is_heavy_ = site.traits.is_heavy;
     running_.reset();
     if (site.wants_time) running_.emplace(torch_device().type());
@@ -175,6 +194,7 @@ class AcceleratorDevice final : public ManagedDevice {
     }
     const std::int64_t rise_bytes =
         forecast_.learn(before_op_, stats().allocated_bytes[0], output_bytes);
+    flusher_.note_op(before_op_.current, rise_bytes);
     const double seconds =
         static_cast<double>(forecast_.input_bytes() + rise_bytes) / kGuessedBytesPerSecond;
     return {seconds * (is_heavy_ ? kGuessedHeavySlowdown : 1), rise_bytes,
@@ -183,8 +203,12 @@ class AcceleratorDevice final : public ManagedDevice {
 
   runtime::ReadTimes take_times() override {
     auto timed = std::make_shared<std::vector<TimedOp>>(std::exchange(timed_, {}));
-    return [timed = std::move(timed)](std::span<double> op_seconds, bool may_wait) {
+    return [timed = std::move(timed), driver = driver_, device = torch_device()](
+               std::span<double> op_seconds, bool may_wait) {
       if (timed->empty()) return true;
+      // A step may end at the first op of an unrelated capture. With no driver, the estimates stay.
+      if (driver == nullptr && is_being_captured(device)) return may_wait;
+      const runtime::OutsideCaptures outside_captures(driver);
       if (!may_wait && !timed->back().end.query()) return false;
       if (may_wait) timed->back().end.synchronize();
       for (const TimedOp& each : *timed) {
@@ -197,6 +221,22 @@ class AcceleratorDevice final : public ManagedDevice {
   std::int64_t take_unseen_peak_bytes() override {
     const c10::CachingAllocator::Stat now = stats().allocated_bytes[0];
     return now.peak > std::exchange(known_peak_bytes_, now.peak) ? now.peak : now.current;
+  }
+
+  void before_allocating() override { flusher_.before_allocating(); }
+
+  void run_with_retries(const OpTraits& traits, std::int64_t likely_bytes,
+                        c10::function_ref<void()> kernel) override {
+    is_convolution(traits) ? convolutions_.run(likely_bytes, kernel) : with_retries(kernel);
+  }
+
+  void replay_with_retries(const OpTraits& traits, std::int64_t likely_bytes,
+                           c10::function_ref<void()> kernel) override {
+    is_convolution(traits) ? convolutions_.replay(likely_bytes, kernel) : with_retries(kernel);
+  }
+
+  [[nodiscard]] bool trusts_replay_of(const OpTraits& traits) const override {
+    return !is_convolution(traits) || !convolutions_.has_lacked_workspace();
   }
 
  private:
@@ -237,12 +277,18 @@ class AcceleratorDevice final : public ManagedDevice {
   const runtime::Driver* driver_;
   c10::impl::VirtualGuardImpl streams_;
   c10::Stream home_;
+  /// All that the allocator could reserve when the first step began.
+  std::int64_t card_bytes_;
+  CacheFlusher flusher_;
+  BlockRounding rounding_ = block_rounding();
+  std::int64_t margin_level_bytes_ = std::numeric_limits<std::int64_t>::max();
   OpForecast forecast_;
   AllocatorWatch watch_;
   std::uint64_t step_key_ = 0;
   std::int64_t known_peak_bytes_ = 0;
   std::int64_t checked_reserved_bytes_ = 0;
   std::vector<TimedOp> timed_;
+  ConvolutionRunner convolutions_{*this};
 
   // The running op.
   c10::CachingAllocator::Stat before_op_;
@@ -254,17 +300,14 @@ class AcceleratorDevice final : public ManagedDevice {
 
 void refuse_graph_capture(c10::Device device) {
   if (device.is_cpu() || device.is_meta()) return;
-  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  const runtime::Driver* driver = find_driver(device.type());
-  const bool is_capturing = driver != nullptr ? driver->is_capturing(stream.native_handle())
-                                              : is_known_to_capture(stream);
-  TORCH_CHECK(!is_capturing,
+  TORCH_CHECK(!is_being_captured(device),
               "ebbtide: a step cannot be captured into a CUDA graph, because Ebbtide decides on "
               "the host what to evict while the step runs. Unwrap the model to capture it, or "
               "compile it without mode=\"reduce-overhead\".");
 }
 
 std::unique_ptr<ManagedDevice> make_accelerator_device(c10::Device device) {
+  refuse_uncounted_allocator(device);
   return std::make_unique<AcceleratorDevice>(device);
 }
 

@@ -3,6 +3,7 @@
 #include <ATen/core/ivalue.h>
 #include <c10/core/Storage.h>
 #include <c10/core/Stream.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <functional>
@@ -57,6 +58,7 @@ class ManagedDevice : public runtime::Device {
   /// How many devices of this type the host has.
   [[nodiscard]] virtual int count() const { return 1; }
   virtual std::int64_t total_bytes() = 0;
+  /// Called only if the user names no budget. headroom() may keep a margin below it from then on.
   virtual std::int64_t default_budget_bytes() = 0;
   /// Returns null, after a warning, if this device cannot offload.
   virtual std::unique_ptr<runtime::TransferBackend> make_transfer(
@@ -113,6 +115,7 @@ class ManagedDevice : public runtime::Device {
   template <typename Work>
   auto with_retries(const Work& work) {
     for (int attempt = 0;; ++attempt) {
+      before_allocating();
       try {
         return work();
       } catch (const c10::OutOfMemoryError&) {
@@ -121,7 +124,21 @@ class ManagedDevice : public runtime::Device {
     }
   }
 
- protected:
+  /// with_retries for the kernel of an op of the program, and for that of a replay. They also keep
+  /// the kernel from changing its algorithm, and so its bits, for want of memory.
+  virtual void run_with_retries(const OpTraits& /*traits*/, std::int64_t /*likely_bytes*/,
+                                c10::function_ref<void()> kernel) {
+    with_retries(kernel);
+  }
+  virtual void replay_with_retries(const OpTraits& /*traits*/, std::int64_t /*likely_bytes*/,
+                                   c10::function_ref<void()> kernel) {
+    with_retries(kernel);
+  }
+  /// Asked after an op's first run. False if the device has given reason to expect other bits.
+  [[nodiscard]] virtual bool trusts_replay_of(const OpTraits& /*traits*/) const { return true; }
+
+  /// Comes before each attempt at work that allocates, and after the evictions for it.
+  virtual void before_allocating() {}
   /// Frees more with each attempt. False if nothing can go.
   bool relieve_for(int attempt);
 

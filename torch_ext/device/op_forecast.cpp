@@ -3,8 +3,10 @@
 #include <ATen/Context.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/support/hash.h"
+#include "torch_ext/device/library_workspace.h"
 #include "torch_ext/ops/op_work.h"
 #include "torch_ext/support/torch_internals.h"
 
@@ -74,6 +76,41 @@ std::int64_t padding_bytes(const OpSite& site, std::int64_t output_bytes) {
                       : padding(output_bytes, second.size(0)));
 }
 
+/// Its kernel may convert inputs to one type first, or be made of several others.
+bool mixes_types(const OpSite& site) {
+  std::optional<c10::ScalarType> first_type;
+  return std::ranges::any_of(site.arguments, [&](const c10::IValue& argument) {
+    if (!argument.isTensor() || element_bytes(argument.toTensor()) == 0 ||
+        argument.toTensor().dim() == 0)
+      return false;
+    const c10::ScalarType type = argument.toTensor().scalar_type();
+    return std::exchange(first_type, type).value_or(type) != type;
+  });
+}
+
+/// Products and ops on images may copy all that they read and make to another layout; most other
+/// ops, one or the other.
+std::int64_t guessed_copy_bytes(const OpSite& site, std::int64_t input_bytes,
+                                std::int64_t output_bytes) {
+  const OpTraits& traits = site.traits;
+  if (traits.is_pointwise && !mixes_types(site)) return 0;
+  return traits.is_heavy || traits.workspace == WorkspaceClass::kResampling
+             ? input_bytes + output_bytes
+             : std::max(input_bytes, output_bytes);
+}
+
+OpExpectation guess_from_shapes(const OpSite& site, std::int64_t input_bytes) {
+  if (site.traits.workspace == WorkspaceClass::kRnn ||
+      site.traits.workspace == WorkspaceClass::kRnnBackward) {
+    return {rnn_allowance_bytes(site)};
+  }
+  const std::optional<std::int64_t> certain_bytes = output_bytes_from_shapes(site);
+  const std::int64_t output_bytes = certain_bytes.value_or(input_bytes);
+  return {output_bytes + guessed_copy_bytes(site, input_bytes, output_bytes) +
+              padding_bytes(site, output_bytes),
+          certain_bytes.value_or(0)};
+}
+
 }  // namespace
 
 /// Leaves out floating-point numbers, which change from step to step and never change a size.
@@ -92,7 +129,7 @@ void OpForecast::describe(const c10::IValue& argument) {
   std::ranges::for_each(tensor.strides(), add);
 }
 
-OpExpectation OpForecast::expect(const OpSite& site) {
+OpExpectation OpForecast::expect(const OpSite& site, double rounding_share) {
   const OpTraits& traits = site.traits;
   op_key_ = runtime::mix(traits.hash, at::globalContext().deterministicAlgorithms() ? 1 : 0);
   input_bytes_ = 0;
@@ -101,15 +138,11 @@ OpExpectation OpForecast::expect(const OpSite& site) {
       traits.has_unforeseeable_size || (traits.is_heavy && at::globalContext().benchmarkCuDNN());
   if (const auto known = known_ops_.find(op_key_); known != known_ops_.end()) return known->second;
   if (site.planned_bytes) return {*site.planned_bytes};
-  // Workspace comes unannounced. Convolutions may copy all that they read and make to another
-  // layout; most other ops, one or the other.
-  const std::optional<std::int64_t> certain_bytes = output_bytes_from_shapes(site);
-  const std::int64_t output_bytes = certain_bytes.value_or(input_bytes_);
-  const std::int64_t workspace_bytes = traits.is_pointwise ? 0
-                                       : traits.is_heavy   ? input_bytes_ + output_bytes
-                                                           : std::max(input_bytes_, output_bytes);
-  return {output_bytes + workspace_bytes + padding_bytes(site, output_bytes),
-          certain_bytes.value_or(0)};
+  OpExpectation guess = guess_from_shapes(site, input_bytes_);
+  guess.likely_bytes += blas_workspace_bytes(traits, type_);
+  guess.likely_bytes +=
+      static_cast<std::int64_t>(rounding_share * static_cast<double>(guess.likely_bytes));
+  return guess;
 }
 
 std::int64_t OpForecast::learn(const Stat& before, const Stat& after, std::int64_t output_bytes) {

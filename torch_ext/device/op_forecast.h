@@ -14,8 +14,10 @@ class OpForecast {
  public:
   using Stat = c10::CachingAllocator::Stat;
 
-  /// Call it before each op that is to be measured.
-  OpExpectation expect(const OpSite& site);
+  explicit OpForecast(c10::DeviceType type) : type_(type) {}
+
+  /// Call it before each op that is to be measured. See BlockRounding for `rounding_share`.
+  OpExpectation expect(const OpSite& site, double rounding_share);
   /// Takes the allocator's figures from before and after that op. Returns the most that the op
   /// added.
   std::int64_t learn(const Stat& before, const Stat& after, std::int64_t output_bytes);
@@ -26,6 +28,7 @@ class OpForecast {
  private:
   void describe(const c10::IValue& argument);
 
+  c10::DeviceType type_;
   std::unordered_map<std::uint64_t, OpExpectation> known_ops_;
   /// Of the last op, with its shapes.
   std::uint64_t op_key_ = 0;

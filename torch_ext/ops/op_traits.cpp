@@ -105,6 +105,7 @@ OpTraits describe(const c10::OperatorHandle& op) {
   }
   traits.has_unwritten_results = has_unwritten_results(name);
   traits.arithmetic = arithmetic_of(name);
+  traits.workspace = find_workspace_class(name);
   traits.is_sliceable = name == "_softmax_backward_data" && traits.written.empty();
   traits.has_unforeseeable_size = op.hasTag(at::Tag::dynamic_output_shape);
   traits.is_gather = is_one_of(name, {"embedding", "gather", "index", "index_select", "take"});

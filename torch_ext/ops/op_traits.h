@@ -8,6 +8,7 @@
 #include <string>
 
 #include "torch_ext/ops/replay_table.h"
+#include "torch_ext/ops/workspace_table.h"
 
 namespace ebbtide::torch_ext {
 
@@ -56,6 +57,7 @@ struct OpTraits {
   bool is_classed = false;
   bool has_unwritten_results = false;
   Arithmetic arithmetic = Arithmetic::kLight;
+  WorkspaceClass workspace = WorkspaceClass::kUsual;
   /// It has a kernel that is made of other ops.
   bool is_composite = false;
   bool is_pointwise = false;

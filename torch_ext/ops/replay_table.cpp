@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "torch_ext/ops/name_list.h"
+
 namespace ebbtide::torch_ext {
 namespace {
 
@@ -209,25 +211,18 @@ constexpr std::string_view kWithUnwrittenResults = R"(
 )";
 // clang-format on
 
-bool lists(std::string_view names, std::string_view name) {
-  const auto is_gap = [&](std::size_t at) { return names[at] == ' ' || names[at] == '\n'; };
-  for (std::size_t at = names.find(name, 1); at != names.npos; at = names.find(name, at + 1)) {
-    if (is_gap(at - 1) && at + name.size() < names.size() && is_gap(at + name.size())) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 std::optional<ReplayClass> find_replay_class(std::string_view name) {
   if (name.ends_with('_') && !name.ends_with("__")) name.remove_suffix(1);
   if (name.empty()) return std::nullopt;
-  const auto* row = std::ranges::find_if(kRows, [&](const Row& r) { return lists(r.names, name); });
+  const auto* row =
+      std::ranges::find_if(kRows, [&](const Row& r) { return NameList{r.names}.has(name); });
   return row == kRows.end() ? std::nullopt : std::optional(row->replay_class);
 }
 
 bool has_unwritten_results(std::string_view name) {
-  return lists(kWithUnwrittenResults, name);
+  return NameList{kWithUnwrittenResults}.has(name);
 }
 
 }  // namespace ebbtide::torch_ext

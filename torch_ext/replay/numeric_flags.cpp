@@ -6,6 +6,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <limits>
+#include <optional>
 
 // Declared here because <ATen/autocast_mode.h> includes all of ATen.
 namespace at::autocast {
@@ -63,6 +64,41 @@ constexpr Flag cublas_reduction_flag() {
           }};
 }
 
+/// For a setting that this release of torch does not have.
+constexpr Flag kAbsentFlag{[](c10::DeviceType) { return 0; }, [](c10::DeviceType, int) {}};
+
+template <typename Flags = Context>
+constexpr Flag depthwise_kernel_flag() {
+  if constexpr (requires { &Flags::cudnnDepthwiseKernel; }) {
+    return context_flag<&Flags::cudnnDepthwiseKernel, &Flags::setCuDNNDepthwiseKernel>();
+  }
+  return kAbsentFlag;
+}
+
+template <typename Flags = Context>
+constexpr Flag grouped_product_flag() {
+  if constexpr (requires { &Flags::preferCublasltGroupedGemm; }) {
+    return context_flag<&Flags::preferCublasltGroupedGemm, &Flags::setPreferCublasltGroupedGemm>();
+  }
+  return kAbsentFlag;
+}
+
+template <typename Flags = Context>
+constexpr Flag precompiled_kernels_flag() {
+  if constexpr (requires { &Flags::allowNativeAot; }) {
+    return context_flag<&Flags::allowNativeAot, &Flags::setAllowNativeAot>();
+  }
+  return kAbsentFlag;
+}
+
+/// How many of the card's processors products leave alone, which decides how they split their sums.
+constexpr Flag kCarveoutFlag{
+    [](c10::DeviceType) { return at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(-1); },
+    [](c10::DeviceType, int count) {
+      at::globalContext()._setSMCarveout_EXPERIMENTAL(count < 0 ? std::nullopt
+                                                                : std::optional(count));
+    }};
+
 bool flushes_denormals() {
   const volatile float smallest = std::numeric_limits<float>::denorm_min();
   return smallest == 0;
@@ -114,6 +150,11 @@ constexpr std::array kAcceleratorFlags{
                           &Context::setAllowBF16ReductionCuBLAS>(),
     precision_flag<Float32Backend::CUDA, Float32Op::MATMUL>(),
     precision_flag<Float32Backend::CUDA, Float32Op::CONV>(),
+    precision_flag<Float32Backend::CUDA, Float32Op::RNN>(),
+    kCarveoutFlag,
+    depthwise_kernel_flag(),
+    grouped_product_flag(),
+    precompiled_kernels_flag(),
 };
 
 template <typename Visit>
@@ -136,6 +177,8 @@ NumericFlags::NumericFlags(c10::DeviceType device, bool is_pointwise)
       values_(read()) {}
 
 NumericFlags::Values NumericFlags::read() const {
+  static_assert(kPointwiseFlags.size() + kCpuFlags.size() + kAcceleratorFlags.size() ==
+                std::tuple_size_v<Values>);
   Values values{};
   for_each_flag(device_, is_pointwise_, [&](const Flag& flag, std::size_t index) {
     values.at(index) = static_cast<std::int16_t>(flag.get(device_));

@@ -11,7 +11,7 @@ namespace ebbtide::torch_ext {
 
 /// The settings, of the process and of the thread, that can change an op's bits.
 class NumericFlags {
-  using Values = std::array<std::int16_t, 21>;
+  using Values = std::array<std::int16_t, 26>;
 
  public:
   /// As they are now. A pointwise op depends on few of them, and is spared the rest.

@@ -136,7 +136,10 @@ runtime::Buffers RecordedOp::replay(std::span<runtime::Buffer* const> inputs) {
   const BareDispatch bare(flags_.excluded_keys());
   const NumericFlags::Scope flags(flags_);
   // An op that writes its input may have done so before it ran out of memory.
-  return writes_input_ ? run(inputs) : device_.with_retries([&] { return run(inputs); });
+  if (writes_input_) return run(inputs);
+  runtime::Buffers made;
+  device_.replay_with_retries(traits_, running_bytes_, [&] { made = run(inputs); });
+  return made;
 }
 
 }  // namespace ebbtide::torch_ext

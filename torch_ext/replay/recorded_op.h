@@ -35,6 +35,8 @@ class RecordedOp final : public runtime::Kernel {
   void add_tensor(const at::Tensor& tensor, std::int16_t argument, std::int32_t element,
                   Source source, std::int32_t input);
   void set_random_state(const RandomState& state) { random_state_ = state; }
+  /// The most that the op adds to an accelerator's memory.
+  void set_running_bytes(std::int64_t bytes) { running_bytes_ = bytes; }
   /// The tensor at this position among all result tensors is the recipe's next output.
   void add_output(std::int32_t position, std::int64_t bytes) {
     outputs_.push_back({position, bytes});
@@ -75,6 +77,7 @@ class RecordedOp final : public runtime::Kernel {
   bool writes_input_;
   std::optional<RandomState> random_state_;
   std::int64_t clone_bytes_ = 0;
+  std::int64_t running_bytes_ = 0;
   // The inline sizes suit most ops, so that recording one allocates nothing.
   c10::SmallVector<Output, 1> outputs_;
   /// With the tensors of the slots taken out.

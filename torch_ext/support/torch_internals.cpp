@@ -5,6 +5,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <dlfcn.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -12,6 +13,7 @@
 #include <torch/csrc/jit/runtime/interpreter.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <utility>
 
@@ -78,6 +80,20 @@ std::size_t owner_count(const c10::StorageImpl& storage, std::size_t reference_c
 bool is_accelerator_in_use() {
   const std::optional<c10::DeviceType> type = at::accelerator::getAccelerator(false);
   return type && c10::getDeviceAllocator(*type)->initialized();
+}
+
+std::int64_t cublas_workspace_bytes() {
+  // Linking these would tie a build to torch's CUDA libraries.
+  using ReadBytes = std::size_t (*)();
+  const auto find = [](const char* symbol) {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return library == nullptr ? nullptr : reinterpret_cast<ReadBytes>(dlsym(library, symbol));
+  };
+  static const std::array readers{find("_ZN2at4cuda22getChosenWorkspaceSizeEv"),
+                                  find("_ZN2at4cuda26getCUDABlasLtWorkspaceSizeEv")};
+  std::size_t bytes = 0;
+  for (const ReadBytes read : readers) bytes += read == nullptr ? 0 : read();
+  return static_cast<std::int64_t>(bytes);
 }
 
 int backward_id() {

@@ -64,6 +64,9 @@ bool is_known_to_capture(const Stream& stream) {
 
 /// Some accelerator has been used, so there may be tensors on it.
 bool is_accelerator_in_use();
+/// The workspaces that torch gives cuBLAS and cuBLASLt on the current device, together; 0 if torch
+/// has no CUDA.
+std::int64_t cublas_workspace_bytes();
 
 /// Stands for the backward that this thread is in; -1 outside any.
 int backward_id();

@@ -30,7 +30,8 @@ class Amount {
 
 struct Options {
   /// The most tensor memory on the device at any moment of a step. A percentage is of the
-  /// device's total. Default: what the device has free, less a margin.
+  /// device's total. Default: what the device has free; steps leave a margin of it where they
+  /// can.
   Amount budget{};
   /// The most host memory for offload; 0 turns offload off. A percentage is of the host's total.
   /// Default: half of the available RAM on a GPU, 0 on the CPU.

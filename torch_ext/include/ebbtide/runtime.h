@@ -60,6 +60,8 @@ class Runtime {
  private:
   template <typename>
   friend class Wrapped;
+  void check_device(const torch::jit::Module& module) const;
+  void check_device(const torch::nn::Module& module) const;
   void close() const;
 
   std::shared_ptr<torch_ext::RuntimeCore> core_;

@@ -28,7 +28,9 @@ class Wrapped {
   };
 
   Wrapped(std::shared_ptr<Module> module, const Options& options)
-      : module_(std::move(module)), runtime_(options) {}
+      : module_(std::move(module)), runtime_(options) {
+    runtime_.check_device(*module_);
+  }
 
   Call operator->() const { return Call(*this); }
 
