@@ -35,7 +35,7 @@ Engine::Engine(Device& device, std::unique_ptr<TransferBackend> transfer, Engine
       gauge_(device, residency_),
       guard_(device, residency_, recorder_, limits_.device_bytes / kBackupsPerBudget),
       releases_(residency_, guard_),
-      evictor_(residency_),
+      evictor_(residency_, limits_.device_bytes),
       keeper_(device, releases_, evictor_, limits_.device_bytes, std::move(options.budget)),
       rematerializer_(device, residency_, guard_, evictor_, keeper_),
       runner_(residency_, recorder_, releases_, keeper_, rematerializer_),

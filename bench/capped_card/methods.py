@@ -15,11 +15,6 @@ from workloads import WORKLOADS
 METHODS = ("plain", "checkpoint", "save_on_cpu", "ebbtide")
 
 
-def default_budget_bytes(usable_bytes: int) -> int:
-    """What Ebbtide picks on a card with this much free. It cannot see the allocator's cap."""
-    return usable_bytes - min(max(2**29, usable_bytes // 16), usable_bytes // 4)
-
-
 @contextlib.contextmanager
 def save_on_cpu(card: Card) -> Iterator[None]:
     """Torch's own, stopped where it would take more host memory than Ebbtide gets."""
@@ -40,12 +35,11 @@ def save_on_cpu(card: Card) -> Iterator[None]:
 class Contender:
     """One workload under one method, at any batch size."""
 
-    def __init__(self, card: Card, workload: str, method: str, usable_bytes: int) -> None:
-        options = {"budget": default_budget_bytes(usable_bytes), "host_budget": card.host_bytes}
+    def __init__(self, card: Card, workload: str, method: str) -> None:
         self.is_ebbtide = method == "ebbtide"
         self.trainer = Trainer(
             lambda: WORKLOADS[workload](card.size, device=card.device),
-            options if self.is_ebbtide else None,
+            {"host_budget": card.host_bytes} if self.is_ebbtide else None,
         )
         if method == "checkpoint":
             self.trainer.workload.checkpoint_blocks()

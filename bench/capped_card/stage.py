@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import multiprocessing
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -27,11 +28,13 @@ STAGES = [f"{workload}-{gigabytes}" for workload in WORKLOAD_NAMES for gigabytes
 # allowing, until it has tuned its plan.
 LEAST_WARM_UP_STEPS = 3
 MOST_TIMED_STEPS = 5
+# Ebbtide can offload all that this method does, so it must fit as large a batch.
+RIVAL = "save_on_cpu"
 
 Report = Callable[[dict[str, Any]], None]
 
 
-def find_largest_batch(contender: Contender, deadline: float, report: Report) -> int:
+def find_largest_batch(contender: Contender, first: int, deadline: float, report: Report) -> int:
     seconds_per_sample = 0.0
 
     def fits(batch_size: int) -> bool:
@@ -45,7 +48,6 @@ def find_largest_batch(contender: Contender, deadline: float, report: Report) ->
     def may_try(batch_size: int) -> bool:
         return time.monotonic() + seconds_per_sample * batch_size < deadline
 
-    first = contender.trainer.workload.default_batch_size()
     bracket = search_batch(fits, first, may_try)
     report({"largest_batch": bracket.fitting, "smallest_failing_batch": bracket.failing})
     return bracket.fitting
@@ -70,7 +72,10 @@ def measure(card: Card, contender: Contender, batch_size: int, deadline: float) 
     }
 
 
-def run_method(card: Card, stage: str, method: str, seconds: float, report: Report) -> None:
+def run_method(
+    card: Card, stage: str, method: str, seconds: float, least_batch: int, report: Report
+) -> None:
+    """Exits with status 1 if `least_batch` does not fit, unless that is 0."""
     workload, gigabytes = stage.split("-")
     usable_bytes = card.cap(workload, int(gigabytes))
     about: dict[str, Any] = {"source": card.source, "card": card.name(), "torch": torch.__version__}
@@ -78,11 +83,16 @@ def run_method(card: Card, stage: str, method: str, seconds: float, report: Repo
         report({**about, "skipped": f"the card has less free than one of {gigabytes} GB"})
         return
     about["usable_bytes"] = usable_bytes
-    contender = Contender(card, WORKLOAD_NAMES[workload], method, usable_bytes)
+    contender = Contender(card, WORKLOAD_NAMES[workload], method)
     # The optimizer's state appears after one step, and must be there for the rest.
     contender.fits(2)
     start = time.monotonic()
-    batch_size = find_largest_batch(contender, start + seconds / 2, lambda r: report(about | r))
+    first = least_batch or contender.trainer.workload.default_batch_size()
+    batch_size = find_largest_batch(
+        contender, first, start + seconds / 2, lambda r: report(about | r)
+    )
+    if batch_size < least_batch:
+        sys.exit(f"{stage}: {method} does not fit the batch of {least_batch} that {RIVAL} does")
     while batch_size > 0:
         try:
             figures = measure(card, contender, batch_size, start + seconds)
@@ -98,6 +108,37 @@ def run_method(card: Card, stage: str, method: str, seconds: float, report: Repo
         return
 
 
+def run_stage(card: Card, stage: str, results: Path, seconds: float, limit_seconds: float) -> bool:
+    """Returns whether every method has passed."""
+    processes = multiprocessing.get_context("fork")
+    rivals_batch = processes.Value("q", 0)
+    has_passed = True
+    for method in METHODS:
+
+        def report(figures: dict[str, Any], method: str = method) -> None:
+            if method == RIVAL and "largest_batch" in figures:
+                rivals_batch.value = figures["largest_batch"]
+            line = json.dumps({"stage": stage, "method": method, **figures})
+            with results.open("a") as file:
+                print(line, file=file)
+            print(line, flush=True)
+
+        least_batch = rivals_batch.value if method == "ebbtide" else 0
+        # A CUDA error lasts as long as its process, and so do caches.
+        process = processes.Process(
+            target=run_method, args=(card, stage, method, seconds, least_batch, report)
+        )
+        process.start()
+        process.join(limit_seconds)
+        if process.exitcode != 0:
+            has_passed = False
+            is_late = process.exitcode is None
+            report({"failed": "out of time" if is_late else f"exit code {process.exitcode}"})
+            process.kill()
+            process.join()
+    return has_passed
+
+
 def main(card: Card) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="+", choices=STAGES)
@@ -110,27 +151,9 @@ def main(card: Card) -> int:
     torch.optim.SGD([torch.zeros(1)])
     # Otherwise each collection walks through all that was imported.
     gc.freeze()
-    has_failed = False
-    for stage in arguments.stages:
-        for method in METHODS:
-
-            def report(figures: dict[str, Any], stage: str = stage, method: str = method) -> None:
-                line = json.dumps({"stage": stage, "method": method, **figures})
-                with arguments.results.open("a") as results:
-                    print(line, file=results)
-                print(line, flush=True)
-
-            # A CUDA error lasts as long as its process, and so do caches.
-            process = multiprocessing.get_context("fork").Process(
-                target=run_method, args=(card, stage, method, arguments.seconds, report)
-            )
-            process.start()
-            process.join(arguments.limit_seconds)
-            if process.exitcode != 0:
-                has_failed = True
-                is_late = process.exitcode is None
-                report({"failed": "out of time" if is_late else f"exit code {process.exitcode}"})
-                process.kill()
-                process.join()
+    passed = [
+        run_stage(card, stage, arguments.results, arguments.seconds, arguments.limit_seconds)
+        for stage in arguments.stages
+    ]
     gc.unfreeze()
-    return int(has_failed)
+    return int(not all(passed))

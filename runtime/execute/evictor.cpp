@@ -16,6 +16,14 @@ constexpr double kSecondsPerAction = 5e-6;
 // A ranking serves until this share of its values could have come or gone.
 constexpr std::int64_t kValuesPerChange = 12;
 
+/// A replay runs beside what backward holds, so one this large may not fit where a fetch would.
+bool is_bulky(const Recipe& recipe, std::int64_t budget_bytes) {
+  constexpr std::int64_t kBulkyReplaysPerBudget = 4;
+  std::int64_t bytes = recipe.running_bytes;
+  for (const Value* input : recipe.inputs) bytes += input->is_weight ? 0 : input->bytes;
+  return bytes > budget_bytes / kBulkyReplaysPerBudget;
+}
+
 }  // namespace
 
 double Evictor::copy_seconds(const Value& value) const {
@@ -80,7 +88,8 @@ Evictor::Candidate Evictor::assess(Value& value, double enough_score) {
     offload_seconds = 2 * copy_seconds(value);
   }
   double replay_seconds = kNever;
-  if (value.recipe != nullptr && (value.wants == 0 || running_chains_ <= kMostNestedChains)) {
+  if (value.recipe != nullptr && (value.wants == 0 || running_chains_ <= kMostNestedChains) &&
+      (offload_seconds == kNever || !is_bulky(*value.recipe, budget_bytes_))) {
     replay_seconds = enough_score == 0
                          ? value.recipe->seconds + kSecondsPerAction
                          : recompute_seconds(value, std::min(offload_seconds, enough_score * gain));

@@ -11,7 +11,8 @@ namespace ebbtide::runtime {
 /// plan, and is the safety net under those that have one.
 class Evictor {
  public:
-  explicit Evictor(Residency& residency) : residency_(residency) {}
+  Evictor(Residency& residency, std::int64_t budget_bytes)
+      : residency_(residency), budget_bytes_(budget_bytes) {}
 
   /// Where forward or backward is, as a tick. The further a value's tick, the later it is needed.
   void set_cursor(std::int64_t tick) { cursor_tick_ = tick; }
@@ -47,6 +48,7 @@ class Evictor {
   [[nodiscard]] double copy_seconds(const Value& value) const;
 
   Residency& residency_;
+  std::int64_t budget_bytes_;
   std::int64_t cursor_tick_ = 0;
   int running_chains_ = 0;
   int running_replays_ = 0;

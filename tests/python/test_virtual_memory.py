@@ -10,11 +10,15 @@ from torch.nn import functional
 
 import ebbtide
 import virtual_device
+from capped_card.batch_search import search_batch
+from capped_card.methods import Contender
+from capped_card.stage import WORKLOAD_NAMES
 from harness import (
     ACTIVATION_BYTES,
     MODES,
     OFFLOAD,
     WIDTH,
+    batch,
     check,
     evicted,
     plain_step,
@@ -23,6 +27,7 @@ from harness import (
     train,
 )
 from measure import Trainer
+from rehearse import VirtualCard
 from workloads import WORKLOADS
 
 pytestmark = pytest.mark.devices("virtual")
@@ -30,13 +35,6 @@ pytestmark = pytest.mark.devices("virtual")
 STEPS = 3
 # Of the plain peak.
 CARD_SHARES = {"randla": 0.55, "bert": 0.45, "biggan-g": 0.85, "marian": 0.5}
-
-
-def shrink_card(capacity_bytes, **behaviour):
-    gc.collect()
-    torch.accelerator.empty_cache()
-    torch.accelerator.reset_peak_memory_stats()
-    virtual_device.configure(capacity_bytes=capacity_bytes, **behaviour)
 
 
 def run(name, options=None):
@@ -52,11 +50,11 @@ plain_run = functools.cache(run)
 def test_workloads_train_bit_equal_where_the_plain_run_is_out_of_memory(name, means):
     plain = plain_run(name)
     capacity_bytes = int(CARD_SHARES[name] * max(plain.peak_bytes))
-    shrink_card(capacity_bytes)
+    virtual_device.shrink(capacity_bytes)
     with pytest.raises(torch.OutOfMemoryError, match="virtual device is out of memory"):
         run(name)
 
-    shrink_card(capacity_bytes)
+    virtual_device.shrink(capacity_bytes)
     wrapped = run(name, MODES.get(means, {}))
     assert wrapped.results == plain.results
     assert all(stats.recomputed_ops + stats.offloaded_bytes for stats in wrapped.stats)
@@ -72,7 +70,7 @@ def test_small_live_blocks_among_huge_temporaries(has_expandable_segments, mode)
     make = functools.partial(tower, huge_temporaries, depth=16)
     plain = train(make, plain_step, steps=16)
     capacity_bytes = max(plain.peak_bytes) // 2
-    shrink_card(capacity_bytes, has_expandable_segments=has_expandable_segments)
+    virtual_device.shrink(capacity_bytes, has_expandable_segments=has_expandable_segments)
     refusals = []
 
     def step(model, _index):
@@ -90,11 +88,11 @@ def test_a_driver_that_spills_is_kept_from_it(mode):
     make = functools.partial(tower, depth=32)
     plain = train(make, plain_step, steps=12)
     capacity_bytes = int(0.7 * max(plain.peak_bytes))
-    shrink_card(capacity_bytes, spills=True)
+    virtual_device.shrink(capacity_bytes, spills=True)
     train(make, plain_step)
     assert torch.accelerator.max_memory_reserved() > capacity_bytes
 
-    shrink_card(capacity_bytes, spills=True)
+    virtual_device.shrink(capacity_bytes, spills=True)
     reserved_bytes = []
 
     def step(model, _index):
@@ -135,15 +133,26 @@ def test_any_one_allocation_of_forward_may_fail(mode):
     assert torch.accelerator.memory_stats()["num_ooms"] == refusals + 2 * 40
 
 
-def test_replaying_random_ops_never_reseeds_the_default_generator():
-    """That would make cuDNN's RNNs start their dropout afresh."""
-    model = tower(lambda _, x: functional.dropout(x, 0.2))
-    ebbtide.wrap(model, **tight(MODES["recompute"]))
-    draws = virtual_device.count("op aten::native_dropout")
-    reseeds = virtual_device.count("reseeds")
-    plain_step(model)
-    assert virtual_device.count("op aten::native_dropout") > draws + len(model)
-    assert virtual_device.count("reseeds") == reseeds
+@pytest.mark.parametrize("is_seeded_before_backward", [False, True])
+def test_replaying_random_ops_never_reseeds_the_default_generator(is_seeded_before_backward):
+    """Setting its seed or its offset would make cuDNN's RNNs start their dropout afresh."""
+
+    def step(model, index):
+        loss = model(batch()).square().mean()
+        if is_seeded_before_backward:
+            torch.manual_seed(100 + index)
+        draws = virtual_device.count("op aten::native_dropout")
+        reseeds = virtual_device.count("reseeds")
+        loss.backward()
+        replays.append(virtual_device.count("op aten::native_dropout") - draws)
+        assert virtual_device.count("reseeds") == reseeds
+
+    def drop(_, x):
+        return torch.native_dropout(x, 0.2, True)[0]
+
+    replays = []
+    check(lambda: tower(drop), MODES["recompute"], step, share=0.35)
+    assert min(replays[-STEPS:]) > 0
 
 
 def test_a_limit_on_pinning_as_under_wsl():
@@ -157,11 +166,56 @@ def test_a_limit_on_pinning_as_under_wsl():
 
 
 def test_the_default_budget_leaves_a_margin_of_the_card():
-    shrink_card(48 * ACTIVATION_BYTES)
+    virtual_device.shrink(48 * ACTIVATION_BYTES)
     wrapped = train(tower, plain_step, {"recompute": True})
     assert 30 * ACTIVATION_BYTES < max(wrapped.peak_bytes) <= 36 * ACTIVATION_BYTES
+
+
+def test_a_step_that_cannot_do_without_the_margin_gets_it():
+    plain = train(tower, plain_step)
+    virtual_device.shrink(48 * ACTIVATION_BYTES, mebibyte_bytes=1024)
+    others = torch.empty(36 * ACTIVATION_BYTES, dtype=torch.uint8)
+    wrapped = train(tower, plain_step, {"recompute": True})
+    assert wrapped.results == plain.results
+    assert min(wrapped.peak_bytes) > others.nbytes
+
+
+@pytest.mark.parametrize("stage", ["marian-8", "bert-12"])
+def test_the_largest_batch_is_not_below_that_of_save_on_cpu(stage):
+    def contender(method):
+        gc.collect()
+        made = Contender(card, WORKLOAD_NAMES[workload], method)
+        assert made.fits(2)
+        return made
+
+    card, (workload, gigabytes) = VirtualCard(), stage.split("-")
+    card.cap(workload, int(gigabytes))
+    largest = search_batch(contender("save_on_cpu").fits, 16, lambda _: True).fitting
+    ours = contender("ebbtide")
+    assert ours.fits(largest)
+    # These follow a plan.
+    for _ in range(3):
+        ours.step()
+    assert ours.trainer.stats().predicted_peak_bytes > 0
 
 
 def test_other_tensors_on_the_device_count(mode):
     others = torch.empty(30 * ACTIVATION_BYTES, dtype=torch.uint8, device="virtual")
     assert min(check(tower, mode).peak_bytes) > others.nbytes
+
+
+@pytest.mark.parametrize(
+    ("allocator", "words"),
+    [
+        ("cudaMallocAsync", "the cudaMallocAsync allocator"),
+        ("pluggable", "a pluggable allocator"),
+        ("uncached", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
+    ],
+)
+def test_an_allocator_that_does_not_count_is_refused_by_name(allocator, words):
+    virtual_device.configure(allocator=allocator)
+    with pytest.raises(RuntimeError, match=f"no budget can be kept .* {words}"):
+        ebbtide.wrap(tower())
+    moved_later = ebbtide.wrap(tower().cpu()).to("virtual")
+    with pytest.raises(RuntimeError, match=words):
+        plain_step(moved_later)

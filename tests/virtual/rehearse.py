@@ -1,6 +1,7 @@
 """The benchmark of scripts/gpu-check, at tiny sizes on the virtual device."""
 
 import sys
+import warnings
 
 import torch
 
@@ -25,8 +26,12 @@ class VirtualCard(Card):
     def cap(self, workload, gigabytes):
         torch.set_num_threads(1)
         virtual_device.install()
-        virtual_device.configure(capacity_bytes=gigabytes * GIGABYTE_BYTES[workload])
-        return gigabytes * GIGABYTE_BYTES[workload]
+        capacity_bytes = gigabytes * GIGABYTE_BYTES[workload]
+        # The allocator's segments shrink with the card, so that they waste the same share of it.
+        virtual_device.configure(
+            capacity_bytes=capacity_bytes, mebibyte_bytes=GIGABYTE_BYTES[workload] // 1024
+        )
+        return capacity_bytes
 
     def seconds(self):
         return virtual_device.seconds()
@@ -43,4 +48,5 @@ class VirtualCard(Card):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", "ebbtide: a step went .* over the budget")
     sys.exit(main(VirtualCard()))
