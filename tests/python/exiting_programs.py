@@ -33,8 +33,8 @@ def numpy_batch():
     return torch.from_numpy(np.ones((ROWS, WIDTH), np.float32)).to(harness.DEVICE)
 
 
-def trained(mode=RECOMPUTE, function=None, steps=2):
-    model = ebbtide.wrap(tower(function), **tight(mode))
+def trained(mode=RECOMPUTE, function=None, steps=2, activations=16):
+    model = ebbtide.wrap(tower(function), **tight(mode, activations))
     for _ in range(steps):
         plain_step(model)
     stats = ebbtide.stats(model)
@@ -85,7 +85,8 @@ def exported_tensors_and_hooks():
         )
         return hooked(block, x)
 
-    model = trained(function=export, steps=1)
+    # On an accelerator, what is exported and hooked counts against the budget for good.
+    model = trained(function=export, steps=1, activations=32)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
         kept.append(model[0](numpy_batch()))
     kept.append(model(numpy_batch()))

@@ -171,6 +171,25 @@ def test_the_default_budget_leaves_a_margin_of_the_card():
     assert 30 * ACTIVATION_BYTES < max(wrapped.peak_bytes) <= 36 * ACTIVATION_BYTES
 
 
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_a_card_that_runs_out_under_the_default_budget_is_a_budget_error(phase):
+    def fill_the_card():
+        torch.accelerator.empty_cache()
+        virtual_device.configure(capacity_bytes=torch.accelerator.memory_reserved())
+
+    virtual_device.shrink(100 * ACTIVATION_BYTES, mebibyte_bytes=1024)
+    model = ebbtide.wrap(tower(depth=1), host_budget=0)
+    x = batch()
+    if phase == "forward":
+        model[0].function = lambda _, x: fill_the_card() or x.repeat(16, 1)
+    else:
+        x.requires_grad_().register_hook(lambda g: fill_the_card() or g.repeat(16, 1)[: len(g)])
+    with pytest.raises(
+        ebbtide.BudgetError, match=r"(?s)lies in pieces.*aten::repeat.*smaller batch"
+    ):
+        model(x).sum().backward()
+
+
 def test_a_step_that_cannot_do_without_the_margin_gets_it():
     plain = train(tower, plain_step)
     virtual_device.shrink(48 * ACTIVATION_BYTES, mebibyte_bytes=1024)

@@ -77,6 +77,9 @@ void CapturedOp::run() {
     // Some kernels answer any exception by turning oneDNN off for good.
     if (was_onednn_on) at::globalContext().setUserEnabledMkldnn(true);
     session_->fail(cause, describe());
+  } catch (const c10::OutOfMemoryError& error) {
+    session_->fail_if_budget_is_the_device(error, likely_bytes_, describe());
+    throw;
   }
 }
 
@@ -91,8 +94,8 @@ void CapturedOp::run_in_step() {
     if (!is_on_home_stream_ || !(engine.is_watched() || engine.is_next_op_without_action())) {
       refuse_graph_capture(device.torch_device());
     }
-    call_.argument_size = traits_.has_unforeseeable_size ? std::numeric_limits<float>::infinity()
-                                                         : argument_size_of(site.arguments);
+    call_.argument_size = has_erratic_size(traits_) ? std::numeric_limits<float>::infinity()
+                                                    : argument_size_of(site.arguments);
   }
   device.note_op(traits_.hash + std::bit_cast<std::uint32_t>(call_.argument_size));
   if (traits_.is_sliceable) rows_ = independent_rows(traits_, invocation_.keys, site.arguments);

@@ -110,7 +110,10 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
     try {
       return rebuild();
     } catch (const runtime::OverBudget& cause) {
-      session_->fail(cause, c10::str("bringing back a saved tensor of shape ", view_.sizes()));
+      session_->fail(cause, describe_unpack());
+    } catch (const c10::OutOfMemoryError& error) {
+      session_->fail_if_budget_is_the_device(error, save_->value->bytes, describe_unpack());
+      throw;
     } catch (const std::runtime_error&) {
       session_->give_up_graphs();
       throw;
@@ -145,6 +148,10 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   /// is the saving node's own output.
   void keep_tensor() {
     if (tensor_.defined() && !tensor_.is_leaf()) tensor_ = tensor_.tensor_data();
+  }
+
+  [[nodiscard]] std::string describe_unpack() const {
+    return c10::str("bringing back a saved tensor of shape ", view_.sizes());
   }
 
   void check_version() const {

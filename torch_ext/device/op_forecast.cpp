@@ -134,8 +134,7 @@ OpExpectation OpForecast::expect(const OpSite& site, double rounding_share) {
   op_key_ = runtime::mix(traits.hash, at::globalContext().deterministicAlgorithms() ? 1 : 0);
   input_bytes_ = 0;
   for (const c10::IValue& argument : site.arguments) describe(argument);
-  is_erratic_ =
-      traits.has_unforeseeable_size || (traits.is_heavy && at::globalContext().benchmarkCuDNN());
+  is_erratic_ = has_erratic_size(traits);
   if (const auto known = known_ops_.find(op_key_); known != known_ops_.end()) return known->second;
   if (site.planned_bytes) return {*site.planned_bytes};
   OpExpectation guess = guess_from_shapes(site, input_bytes_);

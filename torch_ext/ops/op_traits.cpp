@@ -145,6 +145,11 @@ const OpTraits& traits_of(const c10::OperatorHandle& op) {
   return (seen_here[op] = known)->traits;
 }
 
+bool has_erratic_size(const OpTraits& traits) {
+  return traits.has_unforeseeable_size ||
+         (traits.workspace == WorkspaceClass::kConvolution && at::globalContext().benchmarkCuDNN());
+}
+
 Repeatability repeatability_now(const OpTraits& traits, bool is_on_cpu,
                                 c10::ArrayRef<c10::IValue> arguments) {
   using enum Repeatability;

@@ -83,6 +83,10 @@ struct OpTraits {
 /// The result is valid for the rest of the process, on any thread.
 const OpTraits& traits_of(const c10::OperatorHandle& op);
 
+/// Whether the memory that it takes on an accelerator can differ between calls with equal shapes:
+/// it follows the data, or cuDNN's benchmark tries whatever fits.
+bool has_erratic_size(const OpTraits& traits);
+
 /// Whether running the op again, under the present flags, would give the same bits: kAlways,
 /// kAfterTrial or kNever.
 Repeatability repeatability_now(const OpTraits& traits, bool is_on_cpu,

@@ -9,8 +9,8 @@ namespace ebbtide::torch_ext {
 BudgetError explain(const Shortfall& shortfall) {
   const Holdings::Totals& held = shortfall.holdings;
   const std::int64_t model_bytes = held.weight_bytes + held.gradient_bytes + held.optimizer_bytes;
-  const std::int64_t minimum_bytes =
-      std::max(shortfall.used_bytes + shortfall.wanted_bytes, model_bytes);
+  const std::int64_t certain_bytes = shortfall.is_device_full ? 0 : shortfall.wanted_bytes;
+  const std::int64_t minimum_bytes = std::max(shortfall.used_bytes + certain_bytes, model_bytes);
   const std::string model = "weights (" + format_bytes(held.weight_bytes) + "), gradients (" +
                             format_bytes(held.gradient_bytes) + ") and optimizer state (" +
                             format_bytes(held.optimizer_bytes) + ")";
@@ -19,10 +19,17 @@ BudgetError explain(const Shortfall& shortfall) {
       "use a smaller optimizer (SGD, Adafactor, 8-bit Adam)";
 
   // Batch size finders, such as Accelerate's and Lightning's, look for the first words.
-  std::string message = "ebbtide: " + c10::DeviceTypeName(shortfall.device_type) +
-                        " out of memory. The budget of " +
-                        format_bytes(shortfall.limits.device_bytes) + " is too small; at least " +
-                        format_bytes(minimum_bytes) + " is needed.\n";
+  std::string message =
+      "ebbtide: " + c10::DeviceTypeName(shortfall.device_type) + " out of memory. ";
+  const std::string budget = format_bytes(shortfall.limits.device_bytes);
+  if (shortfall.is_device_full) {
+    message += "The " + budget +
+               " that the device had free is used up, or lies in pieces in torch's cache; "
+               "PYTORCH_ALLOC_CONF=expandable_segments:True joins those.\n";
+  } else {
+    message += "The budget of " + budget + " is too small; at least " +
+               format_bytes(minimum_bytes) + " is needed.\n";
+  }
   if (shortfall.is_update) {
     message += "The floor is set by the optimizer's step: " + model +
                ", and its temporaries. Eviction cannot help there. The update was applied in full."
@@ -34,7 +41,8 @@ BudgetError explain(const Shortfall& shortfall) {
         ", which stay on the device, so eviction cannot help.\nWhat would help: " + model_advice +
         ".";
   } else {
-    message += "The floor is set by " + shortfall.activity + ", which asks for " +
+    message += "The floor is set by " + shortfall.activity +
+               (shortfall.is_device_full ? ", which asks for about " : ", which asks for ") +
                format_bytes(shortfall.wanted_bytes) + " while " +
                format_bytes(shortfall.used_bytes) +
                " cannot be evicted: the tensors in use at that point, and what exists so far of " +

@@ -26,6 +26,8 @@ struct Shortfall {
   bool is_in_optimized_torchscript = false;
   /// In forward with gradients off, as compiled graphs and custom Functions run.
   bool is_inside_one_node = false;
+  /// The device ran out before the budget did, so `wanted_bytes` is only a guess.
+  bool is_device_full = false;
 };
 
 /// Says what sets the floor, what is known to be needed, and what would help.

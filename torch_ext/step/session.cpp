@@ -76,7 +76,8 @@ Session::Session(const Settings& settings, c10::Device device,
                settings.verification == Verification::kAll}),
       holdings_(*device_),
       state_finder_(holdings_),
-      fork_count_(fork_count()) {
+      fork_count_(fork_count()),
+      has_named_budget_(settings.budget.has_value()) {
   device_->set_relieve([this](std::int64_t bytes) { return engine_.evict(bytes); });
 }
 
@@ -192,7 +193,8 @@ void Session::end_step() {
   const std::int64_t over_bytes = peak_bytes - limits_.device_bytes;
   if (is_complete && over_bytes > 0 && !std::exchange(has_warned_of_overshoot_, true)) {
     warn("a step went up to " + format_bytes(over_bytes) +
-         " over the budget, through memory that could not be foreseen. Later steps allow for it.");
+         " over the budget, through memory that could not be foreseen. Later steps make room for "
+         "it if they can.");
   }
 }
 
@@ -367,16 +369,23 @@ planner::Step Session::last_step(const ModuleNames& names) {
   return step;
 }
 
-void Session::fail(const runtime::OverBudget& cause, std::string activity) {
+void Session::fail_if_budget_is_the_device(const c10::OutOfMemoryError& error,
+                                           std::int64_t likely_bytes, std::string activity) {
+  const bool is_ours = dynamic_cast<const BudgetError*>(&error) != nullptr;
+  if (has_named_budget_ || !device_->is_accelerator() || is_ours) return;
+  fail({device_->used_bytes(), likely_bytes}, std::move(activity), true);
+}
+
+void Session::fail(const runtime::OverBudget& cause, std::string activity, bool is_device_full) {
   if (is_in_step() && open_scopes_ == 0 && !is_in_backward()) {
     activity += " after forward (a step lasts until its graph has been used or dropped)";
   }
   advance(StepEvent::kFail);
   groups_.spend_all();
-  const BudgetError error =
-      explain({device_->torch_device().type(), limits_, holdings_.totals(), cause.used_bytes,
-               cause.wanted_bytes, std::move(activity), false, is_in_optimized_torchscript(),
-               open_scopes_ > 0 && !c10::GradMode::is_enabled() && !is_in_backward()});
+  const BudgetError error = explain(
+      {device_->torch_device().type(), limits_, holdings_.totals(), cause.used_bytes,
+       cause.wanted_bytes, std::move(activity), false, is_in_optimized_torchscript(),
+       open_scopes_ > 0 && !c10::GradMode::is_enabled() && !is_in_backward(), is_device_full});
   host_language().throw_budget_error(error);
   throw error;
 }

@@ -123,7 +123,12 @@ class Session : public std::enable_shared_from_this<Session> {
   planner::Step last_step(const ModuleNames& names);
 
   /// Ends the step as a failure and throws BudgetError.
-  [[noreturn]] void fail(const runtime::OverBudget& cause, std::string activity);
+  [[noreturn]] void fail(const runtime::OverBudget& cause, std::string activity,
+                         bool is_device_full = false);
+  /// The default budget is all that the device has, so there running out is the same failure.
+  /// Under any other budget this returns.
+  void fail_if_budget_is_the_device(const c10::OutOfMemoryError& error, std::int64_t likely_bytes,
+                                    std::string activity);
 
  private:
   /// How the open step, or the last one, began.
@@ -162,6 +167,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Holdings holdings_;
   StateFinder state_finder_;
   int fork_count_;
+  bool has_named_budget_;
   bool are_optimizers_reported_ = host_language().reports_optimizers;
 
   std::recursive_mutex mutex_;

@@ -50,7 +50,7 @@ def measure_profile(device: torch.device, side: int | None = None) -> str:
         memory = {"memory": total_bytes}
     else:
         free_bytes, total_bytes = torch.accelerator.get_memory_info(device)
-        # The margin of the runtime's default budget.
+        # The margin that steps leave under the default budget.
         margin_bytes = min(max(2**29, free_bytes // 16), free_bytes // 4)
         memory = {"memory": total_bytes, "usable_memory": free_bytes - margin_bytes}
     block = torch.ones(min(2**26, total_bytes // 16), dtype=torch.uint8, device=device)
