@@ -66,14 +66,14 @@ def test_a_convolution_keeps_its_engine_where_refusals_cannot_be_observed(mode, 
     assert virtual_device.count("fallback engines") == 0
 
 
-def test_a_benchmarked_convolution_that_finds_no_engine_is_run_again(mode, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+def test_a_benchmarked_convolution_that_finds_no_engine_is_run_again(mode):
     workspace_bytes = 12 * ACTIVATION_BYTES
     virtual_device.configure(
         convolution_workspace_bytes=workspace_bytes, fallback_workspace_bytes=workspace_bytes
     )
     # Its outputs all stay, and would fragment segments of the usual size.
-    train_on_a_full_card(mode, mebibyte_bytes=4096)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        train_on_a_full_card(mode, mebibyte_bytes=4096)
     assert virtual_device.count("convolutions without an engine") > 0
 
 

@@ -99,7 +99,7 @@ constexpr std::array kRows{
   // On an accelerator these go through libraries, or kernels, that may change with the card.
   Row{{kAlways, kAfterTrial}, R"(
     _fft_c2c _fft_c2r _fft_r2c _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd
-    _standard_gamma _unique _unique2 cholesky_inverse cholesky_solve cummax cummin geqrf
+    _standard_gamma _unique _unique2 cholesky cholesky_inverse cholesky_solve cummax cummin geqrf
     linalg_cholesky_ex linalg_eig linalg_householder_product linalg_inv_ex linalg_lu
     linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr
     linalg_solve_triangular lu_unpack multi_margin_loss multilabel_margin_loss_forward ormqr poisson
