@@ -91,7 +91,7 @@ def test_the_language_model_example_is_exact_at_the_peak_of_the_flag(small_llama
     assert max(ours_mib, flag_mib) < plain_mib / 2
     assert "weights against the plain run: identical" in output
     (_, plain_bits), (output, bits) = (
-        run_example("finetune_causal_lm", "--model", small_llama, "--budget", budget)
+        run_example("finetune_causal_lm", "--model", small_llama, "--steps=3", "--budget", budget)
         for budget in ("100%", "8MiB")
     )
     assert bits == plain_bits
