@@ -92,9 +92,9 @@ def _train_plainly(make: type[Model], device: torch.device) -> tuple[_Run, bool]
     return second, first.bits == second.bits
 
 
-def _hidden_share(last: Stats, device: torch.device) -> float:
+def _hidden_share(last: Stats, link_bytes_per_second: float) -> float:
     """Of the time that the step's copies take, both ways, the share that compute did not wait."""
-    copy_seconds = 2 * last.offloaded_bytes / _native.try_transfers(device).bytes_per_second
+    copy_seconds = 2 * last.offloaded_bytes / link_bytes_per_second
     return max(0.0, 1 - last.stall_seconds / copy_seconds)
 
 
@@ -103,6 +103,7 @@ def _compare(
     device: torch.device,
     mode: dict[str, Any],
     get_plain: Callable[[], tuple[_Run, bool]],
+    get_link_bytes_per_second: Callable[[], float],
 ) -> Verdict:
     plain, plain_repeats = get_plain()
     gc.collect()
@@ -131,7 +132,7 @@ def _compare(
         f"{ours.step_seconds / plain.step_seconds:.2f} times the plain time",
     ]
     if ours.stats.offloaded_bytes > 0:
-        figures["copy_overlap"] = _hidden_share(ours.stats, device)
+        figures["copy_overlap"] = _hidden_share(ours.stats, get_link_bytes_per_second())
         words.append(f"{figures['copy_overlap']:.0%} of copy time hidden")
     if not has_evicted:
         words.append("NOTHING WAS EVICTED")
@@ -141,7 +142,9 @@ def _compare(
 
 
 def checks(device: torch.device) -> Iterator[tuple[str, Check]]:
+    get_link_rate = functools.cache(lambda: _native.try_transfers(device).bytes_per_second)
     for name, make in MODELS.items():
         get_plain = functools.cache(functools.partial(_train_plainly, make, device))
         for mode, options in _MODES.items():
-            yield f"{name}: {mode}", functools.partial(_compare, make, device, options, get_plain)
+            check = functools.partial(_compare, make, device, options, get_plain, get_link_rate)
+            yield f"{name}: {mode}", check
