@@ -124,14 +124,14 @@ def gradients(model):
     return [digest(parameter.grad) for parameter in model.parameters()]
 
 
-def assert_trains_exactly(model, mode):
+def assert_trains_exactly(model, mode, twin=None, step=plain_step, seed=1):
     """The wrapped tower's next step evicts, and gives the gradients of a plain twin."""
-    twin = tower()
+    twin = tower() if twin is None else twin
     twin.load_state_dict(model.state_dict())
     for each in (twin, model):
         each.zero_grad()
-        torch.manual_seed(1)
-        plain_step(each)
+        torch.manual_seed(seed)
+        step(each)
     assert gradients(model) == gradients(twin)
     assert evicted(ebbtide.stats(model), mode) > 0
 

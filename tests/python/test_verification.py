@@ -16,6 +16,7 @@ from harness import (
     RECOMPUTE,
     ROWS,
     WIDTH,
+    assert_trains_exactly,
     batch,
     check,
     gradients,
@@ -77,13 +78,7 @@ def learned(model, step=plain_step, **options):
 
 def assert_next_steps_are_exact(model, twin, step=plain_step):
     for seed in range(3):
-        twin.load_state_dict(model.state_dict())
-        for each in (twin, model):
-            each.zero_grad()
-            torch.manual_seed(seed)
-            step(each)
-        assert gradients(model) == gradients(twin)
-        assert ebbtide.stats(model).recomputed_ops > 0
+        assert_trains_exactly(model, RECOMPUTE, twin, step, seed)
 
 
 @WITH_HOST_POINTERS
