@@ -46,9 +46,13 @@ at::Tensor AutocastRules::cast(const at::Tensor& tensor, c10::ScalarType type) {
       !at::autocast::is_autocast_cache_enabled()) {
     return tensor.to(type);
   }
-  auto& [weight, as_cast] = cast_weights_[tensor.unsafeGetTensorImpl()];
-  if (!as_cast.defined() || as_cast.scalar_type() != type) as_cast = tensor.to(type);
-  weight = tensor;
+  const auto known = cast_weights_.find(tensor.unsafeGetTensorImpl());
+  if (known != cast_weights_.end() && known->second.second.scalar_type() == type) {
+    return known->second.second;
+  }
+  // The cast is an op too, and in backward that empties the map.
+  at::Tensor as_cast = tensor.to(type);
+  cast_weights_[tensor.unsafeGetTensorImpl()] = {tensor, as_cast};
   return as_cast;
 }
 
