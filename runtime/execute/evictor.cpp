@@ -131,7 +131,10 @@ bool Evictor::evict_from_ranking(bool spares_wanted) {
       continue;
     }
     // A copy that fails turns offload off, so the next choice is another one.
-    if (!now.is_offloaded || residency_.copy_out(value)) residency_.drop(value);
+    if (!now.is_offloaded || residency_.copy_out(value)) {
+      value.may_leave_host = now.is_offloaded;
+      residency_.drop(value);
+    }
     ++evictions_since_ranking_;
     return true;
   }
@@ -151,8 +154,36 @@ bool Evictor::evict_one() {
   return evict_cheapest(true);
 }
 
+/// Timings decide what is copied rather than replayed, but must not decide whether a step fits. So
+/// the host gives up such values for one that has no other way to leave.
+bool Evictor::make_room_on_host() {
+  std::int64_t wanted_bytes = 0;
+  for (const Value* value : residency_.evictable()) {
+    if (value->recipe == nullptr && value->pins == 0 && residency_.may_offload(*value) &&
+        !residency_.can_offload(*value)) {
+      wanted_bytes = std::max(wanted_bytes, value->bytes);
+    }
+  }
+  if (wanted_bytes == 0) return false;
+  std::vector<Value*> replayable;
+  for (const auto& value : residency_.values()) {
+    if (value->may_leave_host && value->recipe != nullptr && !value->is_on_device() &&
+        value->pins + value->wants == 0) {
+      replayable.push_back(value.get());
+    }
+  }
+  std::ranges::stable_sort(replayable, {}, [](const Value* value) {
+    return value->recipe->seconds / static_cast<double>(value->bytes);
+  });
+  for (Value* value : replayable) {
+    if (residency_.host_pool()->available_bytes() >= wanted_bytes) break;
+    residency_.drop_from_host(*value);
+  }
+  return !replayable.empty();
+}
+
 bool Evictor::evict_as_last_resort(std::int64_t forfeit_before_tick) {
-  if (evict_cheapest(false)) return true;
+  if (evict_cheapest(false) || (make_room_on_host() && evict_cheapest(false))) return true;
   std::vector<Value*> roots;
   for (Value* value : residency_.evictable()) {
     if (value->is_read_root() && !value->is_needed()) roots.push_back(value);

@@ -25,8 +25,9 @@ class Evictor {
   /// Evicts the value with about the lowest cost / (bytes x distance to its next use). Returns
   /// false if none can go.
   bool evict_one();
-  /// Frees something at a higher price: inputs of queued replays first, then roots. Roots older
-  /// than `forfeit_before_tick` go even if a saved value is lost with them.
+  /// Frees something at a higher price: inputs of queued replays first, then what a full host has
+  /// kept back, then roots. Roots older than `forfeit_before_tick` go even if a saved value is lost
+  /// with them.
   bool evict_as_last_resort(std::int64_t forfeit_before_tick);
 
  private:
@@ -41,6 +42,7 @@ class Evictor {
 
   bool evict_cheapest(bool spares_wanted);
   bool evict_from_ranking(bool spares_wanted);
+  bool make_room_on_host();
   void rank();
   /// A score above `enough_score` may be too low, since counting stops there.
   Candidate assess(Value& value, double enough_score);

@@ -187,10 +187,13 @@ void Residency::update_hold(Value& value) {
   update_lists(value);
 }
 
-bool Residency::can_offload(const Value& value) const {
+bool Residency::may_offload(const Value& value) const {
   return host_pool_ && !has_copy_failed_ && value.placement != planner::Placement::kDevice &&
-         value.graph_bytes() > 0 && value.bytes <= host_pool_->available_bytes() &&
-         !value.buffer->is_exported();
+         value.graph_bytes() > 0 && !value.buffer->is_exported();
+}
+
+bool Residency::can_offload(const Value& value) const {
+  return host_pool_ && value.bytes <= host_pool_->available_bytes() && may_offload(value);
 }
 
 bool Residency::copy_out(Value& value) {
@@ -246,6 +249,7 @@ void Residency::await(Value& value) {
 }
 
 void Residency::release_host(Value& value) {
+  value.may_leave_host = false;
   if (host_pool_ && value.is_on_host()) host_pool_->release(std::exchange(value.host, {}));
 }
 
@@ -254,7 +258,8 @@ BufferPtr Residency::drop_into_buffer(Value& value) {
   if (value.recipe == nullptr && !value.is_on_host()) return nullptr;
   // A replay for the sake of another output would take the place of the copy on the host.
   const bool may_be_replayed =
-      value.recipe != nullptr && (!value.is_on_host() || value.recipe->outputs.size() > 1);
+      value.recipe != nullptr &&
+      (!value.is_on_host() || value.may_leave_host || value.recipe->outputs.size() > 1);
   // A checksum of the whole may be from when its op ran, and the program has had it since.
   if (value.is_saved() && may_be_replayed &&
       (!value.checksum || value.comparison == Value::Comparison::kWhole)) {

@@ -66,6 +66,8 @@ class Residency {
   bool drop(Value& value) { return drop_into_buffer(value) != nullptr; }
   /// The same, but the memory is returned, not freed.
   BufferPtr drop_into_buffer(Value& value);
+  /// Frees the host's copy of a value that may leave the host, and that still has its recipe.
+  void drop_from_host(Value& value) { release_host(value); }
   /// All inputs must be on the device. `scratch` is what the op may write into, if it writes.
   void replay(Recipe& recipe, BufferPtr scratch);
   /// The same, for outputs that are on the device still. Returns whether all came out the same.
@@ -109,6 +111,8 @@ class Residency {
   /// The total size of the values on the device that have an id.
   [[nodiscard]] std::int64_t graph_bytes() const { return graph_bytes_; }
   [[nodiscard]] bool can_offload(const Value& value) const;
+  /// The same, if the host had room.
+  [[nodiscard]] bool may_offload(const Value& value) const;
   /// Both are null without offload.
   [[nodiscard]] HostPool* host_pool() { return host_pool_ ? &*host_pool_ : nullptr; }
   [[nodiscard]] TransferBackend* transfer() const { return transfer_.get(); }

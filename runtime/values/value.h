@@ -126,6 +126,8 @@ struct Value {
   bool is_cached = false;
   /// Its copy from the host is under way.
   bool is_arriving = false;
+  /// It is on the host only to save time, so it may yet be dropped from there and replayed.
+  bool may_leave_host = false;
   /// A parameter or buffer. It is alive all step, so it is never polled.
   bool is_weight = false;
   /// The front end moves it to the host and back by itself, inside memory that it has set apart.

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <random>
+#include <ranges>
 
 #include "runtime/support/scope_exit.h"
 #include "tests/cpp/toy_framework.h"
@@ -118,6 +119,35 @@ TEST(Engine, AHostThatGivesNoMemoryLeavesRecomputation) {
   EXPECT_EQ(toy.warnings.size(), 1);
   EXPECT_EQ(toy.engine.stats().offloaded_bytes, 0);
   EXPECT_GT(toy.engine.stats().recomputed_ops, 0);
+}
+
+TEST(Engine, WhatCanBeReplayedLeavesAFullHostToWhatCannot) {
+  constexpr std::size_t kWords = 512;
+  constexpr std::int64_t kValueBytes = 8 * kWords;
+  const auto train = [](ToyFramework& toy) {
+    toy.engine.begin_step({});
+    std::vector<std::pair<Save*, std::int64_t>> saves;
+    const ToyTensor input = toy.make(kWords);
+    // The first twelve are slow to replay, so they fill the host.
+    for (std::uint64_t op = 0; op < 24; ++op) {
+      const ToyTensor output =
+          toy.run({.salt = 8 + 9 * op, .words = kWords, .is_replayable = op < 12}, {input});
+      saves.emplace_back(&toy.engine.save(toy.value_of(output)), toy.engine.tick());
+    }
+    std::uint64_t hash = 0;
+    for (const auto& [save, tick] : saves | std::views::reverse) {
+      hash = mix(hash, hash_of(*tensor_of(*toy.engine.unpack(*save, tick).buffer)));
+      toy.engine.release(*save);
+    }
+    toy.engine.end_step(true, [](std::span<double>, bool) { return true; });
+    return hash;
+  };
+  ToyFramework plain({.device_bytes = kPlenty, .recompute = false});
+  ToyFramework toy({4 * kValueBytes, 12 * kValueBytes});
+  EXPECT_EQ(train(toy), train(plain));
+  EXPECT_GT(toy.engine.stats().offloaded_bytes, 12 * kValueBytes);
+  EXPECT_GT(toy.engine.stats().recomputed_ops, 0);
+  EXPECT_LE(toy.peak_bytes, 4 * kValueBytes);
 }
 
 TEST(Engine, AnImpossibleBudgetThrowsAndASmallerStepThenWorks) {
