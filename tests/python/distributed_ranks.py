@@ -26,7 +26,10 @@ STEPS = 3
 
 @contextlib.contextmanager
 def metered(outcome):
-    """From the allocator's own total. The profiler's events miss what gloo's threads free."""
+    """From the allocator's own total, since the profiler's events miss what gloo's threads free.
+
+    What those threads allocate is outside the budget, and comes and goes at any time.
+    """
     c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libc10.so"))
     ctypes.c_bool.in_dll(c10, "FLAGS_caffe2_report_cpu_memory_usage").value = True
     gc.collect()
@@ -36,12 +39,17 @@ def metered(outcome):
     events = profile.kineto_results.experimental_event_tree()
     for event in events:
         events += event.children
-    totals = sorted(
-        (event.start_time_ns, event.extra_fields.total_allocated)
-        for event in events
-        if event.name == "[memory]"
-    )
-    outcome["peak_bytes"] = max(total for _, total in totals) - totals[1][1]
+    events = sorted((e for e in events if e.name == "[memory]"), key=lambda e: e.start_time_ns)
+    staged, totals = {}, []
+    for event in events:
+        fields = event.extra_fields
+        if fields.alloc_size > 0 and event.start_tid != events[0].start_tid:
+            staged[fields.ptr] = fields.alloc_size
+        else:
+            staged.pop(fields.ptr, None)
+        if event.start_tid == events[0].start_tid:
+            totals.append(fields.total_allocated - sum(staged.values()))
+    outcome["peak_bytes"] = max(totals) - totals[1]
 
 
 def local(tensor):
