@@ -11,14 +11,9 @@ namespace {
 template <typename Function>
 Function* find_in_driver(const char* name) {
   void* function = nullptr;
-#if CUDART_VERSION >= 12050
   constexpr unsigned kVersion = 12000;
   check(cudaGetDriverEntryPointByVersion(name, &function, kVersion, cudaEnableDefault, nullptr),
         "cudaGetDriverEntryPointByVersion");
-#else
-  check(cudaGetDriverEntryPoint(name, &function, cudaEnableDefault, nullptr),
-        "cudaGetDriverEntryPoint");
-#endif
   if (function == nullptr) throw std::runtime_error(std::string("the driver has no ") + name);
   return reinterpret_cast<Function*>(function);
 }

@@ -19,18 +19,24 @@ bool is_capturing(void* native_stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
-int resident_blocks(int device) {
-  // A multiprocessor has at most 2,048 threads, and torch's reductions take 512 a block.
-  constexpr int kBlocksPerMultiprocessor = 4;
-  int count = 0;
-  if (cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device) != cudaSuccess) {
-    static_cast<void>(cudaGetLastError());
-    return 0;
-  }
-  return kBlocksPerMultiprocessor * count;
+/// 0 if the device cannot tell.
+int attribute_of(int device, cudaDeviceAttr name) {
+  int value = 0;
+  if (cudaDeviceGetAttribute(&value, name, device) == cudaSuccess) return value;
+  static_cast<void>(cudaGetLastError());
+  return 0;
+}
+
+int resident_blocks(int device, int block_threads) {
+  return attribute_of(device, cudaDevAttrMultiProcessorCount) *
+         (attribute_of(device, cudaDevAttrMaxThreadsPerMultiProcessor) / block_threads);
 }
 
 }  // namespace
+
+bool is_runtime_loaded() {
+  return &cudaMemcpyAsync != nullptr;
+}
 
 const runtime::Driver& driver() {
   static constexpr runtime::Driver kDriver{

@@ -2,12 +2,12 @@
 // runtime may be gone already, and then there is nothing left to release.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <memory>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+
+#include "cuda/runtime_calls.h"
 
 namespace ebbtide::cuda {
 

@@ -17,8 +17,12 @@ bool has_happened(const Event& event) {
 
 void StallClock::time(cudaStream_t compute, const std::function<void()>& hold_up) {
   collect_finished();
-  if (spare_.empty())
-    spare_.push_back({make_event(cudaEventDefault), make_event(cudaEventDefault)});
+  if (spare_.empty()) {
+    // GCC 11 would leak the first if the second threw inside the braces.
+    Event first = make_event(cudaEventDefault);
+    Event second = make_event(cudaEventDefault);
+    spare_.push_back({std::move(first), std::move(second)});
+  }
   record(spare_.back().start, compute);
   hold_up();
   record(spare_.back().end, compute);

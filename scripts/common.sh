@@ -28,6 +28,19 @@ require_build_packages() {
     nlohmann-json3-dev libcli11-dev libjs-chart.js python3-dev python3-venv
 }
 
+# Puts the Python package of a CMake build in its site/, for PYTHONPATH. It needs no pip.
+install_package() {
+  rm -rf "$1/site" &&
+    cmake --install "$1" --component python --prefix "$1/site" > /dev/null &&
+    cp -r python/ebbtide "$1/site" &&
+    mkdir -p "$1/site/ebbtide-0.dist-info" &&
+    printf 'Name: ebbtide\nVersion: 0\n' > "$1/site/ebbtide-0.dist-info/METADATA"
+}
+
+# Where scripts/setup installs and builds.
+venv=.venv build=build/main
+use_oldest() { venv=build/oldest-torch build=build/oldest; }
+
 # A file that includes torch takes up to 2 GiB to compile.
 jobs=$(awk -v cores="$(nproc)" \
   '/MemAvailable/ { n = int($2 / 2097152); print (n < 1 ? 1 : n < cores ? n : cores) }' /proc/meminfo)

@@ -23,8 +23,8 @@ struct Driver {
   /// A named range on this thread, for the maker's profilers.
   void (*push_range)(const char* name);
   void (*pop_range)();
-  /// The most blocks of a reduction that the device runs at once; 0 if it cannot tell.
-  int (*resident_blocks)(int device);
+  /// The most blocks of this size that the device runs at once; 0 if it cannot tell.
+  int (*resident_blocks)(int device, int block_threads);
 };
 
 /// Driver::ignore_captures for a scope, if there is a driver.

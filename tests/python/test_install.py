@@ -80,3 +80,26 @@ def test_find_package_refuses_another_torch(lists, prefix, tmp_path):
 
 def test_a_package_that_pip_built_needs_no_library_of_the_system():
     assert libraries_from_the_system() == []
+
+
+@pytest.mark.parametrize("has_cuda", [True, False])
+def test_without_cudas_headers_a_cuda_torch_is_refused_by_name(has_cuda, tmp_path):
+    (tmp_path / "torch/lib").mkdir(parents=True)
+    (tmp_path / "torch/lib" / ("libtorch_cuda.so" if has_cuda else "libtorch_cpu.so")).touch()
+    script = f"""
+        set(torch_root {tmp_path / "torch"})
+        set(EBBTIDE_TORCH_LIBRARY_DIR {tmp_path / "torch/lib"})
+        set(CMAKE_FIND_ROOT_PATH {tmp_path})
+        set(CMAKE_FIND_ROOT_PATH_MODE_INCLUDE ONLY)
+        include({ROOT / "scripts/cmake/CudaHeaders.cmake"})
+    """
+    (tmp_path / "find.cmake").write_text(script)
+    done = subprocess.run(["cmake", "-P", tmp_path / "find.cmake"], capture_output=True, text=True)
+    assert (done.returncode != 0) == has_cuda
+    assert ("pip install nvidia-cuda-runtime" in " ".join(done.stderr.split())) == has_cuda
+
+
+def test_the_library_has_no_cuda_runtime_of_its_own():
+    library = BUILD / "torch_ext/libebbtide.so"
+    assert "libcudart" not in run("readelf", "--dynamic", library)
+    assert re.search(r" w cudaMemcpyAsync$", run("nm", "--dynamic", library), re.MULTILINE)

@@ -1,8 +1,7 @@
 # Hidden, so that torch never takes the double for the real CUDA runtime.
 add_library(virtual_machine OBJECT block_cache.cpp cuda_runtime_double.cpp machine.cpp race_detector.cpp)
 ebbtide_configure(virtual_machine)
-target_link_libraries(virtual_machine PUBLIC ebbtide_cuda)
-target_include_directories(virtual_machine SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(virtual_machine PUBLIC ebbtide_cuda Ebbtide::cuda_headers)
 set_target_properties(virtual_machine PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 if(TARGET ebbtide_torch)

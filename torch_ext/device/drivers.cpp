@@ -15,7 +15,8 @@ std::array<const runtime::Driver*, c10::COMPILE_TIME_MAX_DEVICE_TYPES> registere
 
 const runtime::Driver* find_driver(c10::DeviceType type) {
 #ifdef EBBTIDE_HAS_CUDA
-  if (type == c10::kCUDA) return &cuda::driver();
+  // A torch for ROCm calls its devices CUDA too.
+  if (type == c10::kCUDA && cuda::is_runtime_loaded()) return &cuda::driver();
 #endif
   return registered_drivers.at(static_cast<std::size_t>(type));
 }
