@@ -35,11 +35,24 @@ if(NOT EBBTIDE_SANITIZE)
 endif()
 
 if(TARGET ebbtide_cuda)
-  ebbtide_add_test(cuda_tests
-    SOURCES cpp/cuda_transfer_test.cpp
-    LIBRARIES ebbtide_cuda CUDA::cudart_static)
   add_subdirectory(virtual)
   ebbtide_add_test(cuda_double_tests SOURCES cpp/cuda_double_test.cpp LIBRARIES virtual_machine)
+endif()
+
+# The runtime that torch loads: pip's, for CUDA 12 or 13.
+find_file(cuda_runtime NAMES libcudart.so.12 libcudart.so.13 NO_CACHE
+  NO_DEFAULT_PATH PATHS "${torch_packages}/nvidia/cuda_runtime/lib" "${torch_packages}/nvidia/cu13/lib")
+if(TARGET ebbtide_cuda AND cuda_runtime)
+  ebbtide_add_test(cuda_tests
+    SOURCES cpp/cuda_transfer_test.cpp
+    LIBRARIES ebbtide_cuda Ebbtide::cuda_headers "${cuda_runtime}")
+endif()
+
+# The null card needs the libraries that pip brings for CUDA 13.
+set(cudnn_headers "${torch_packages}/nvidia/cudnn/include")
+if(TARGET ebbtide_cuda AND EBBTIDE_PYTHON AND EXISTS "${cudnn_headers}/cudnn.h"
+    AND EXISTS "${torch_packages}/nvidia/cu13/lib/libcublas.so.13")
+  add_subdirectory(null_card)
 endif()
 
 if(TARGET ebbtide_torch)

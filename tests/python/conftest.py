@@ -7,14 +7,21 @@ import sys
 import pytest
 
 pytest.register_assert_rewrite("harness", "large_models")
-# cuBLAS reads this as it starts, and is not deterministic without it.
-os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-# A workspace for each call would be larger than all that most tests' models hold.
+# cuBLAS reads these as it starts. It is deterministic only with this workspace or one of 32 MiB,
+# which is far more than most tests' models hold. test_null_card.py runs with torch's defaults.
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+os.environ.setdefault("CUBLASLT_WORKSPACE_SIZE", "128")
 os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+# On a GPU, transformers would download kernels from the hub.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
+# No test may depend on how fast this machine is.
+os.environ.setdefault("NULL_CARD_HOST_TIME_SCALE", "0")
 
 import torch  # noqa: E402
+from torch import distributed  # noqa: E402
 
 import harness  # noqa: E402
+import null_card  # noqa: E402
 import virtual_device  # noqa: E402
 
 
@@ -45,6 +52,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def is_for_this_device(item):
         marks = [mark.args for mark in item.iter_markers("devices")] or [["cpu"]]
+        if item.get_closest_marker("needs_values" if null_card.IS_PRESENT else "null_card"):
+            return False
         return all(config.option.device in devices for devices in marks)
 
     config.hook.pytest_deselected(items=[i for i in items if not is_for_this_device(i)])
@@ -68,24 +77,48 @@ def mode(request):
     return harness.MODES[request.param]
 
 
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    # Another test may have called fully_shard, which counts for the whole process.
+    monkeypatch.setattr("ebbtide._runtime.is_fsdp_in_use", lambda: False)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()
+
+
+def count_steps_on_the_host(monkeypatch):
+    """As they are in a program. Torch 2.11's optimizers would use the tests' default device."""
+
+    def on_the_host(make_state):
+        def making_state(*args, **kwargs):
+            with torch.device("cpu"):
+                return make_state(*args, **kwargs)
+
+        return making_state
+
+    for kind in vars(torch.optim).values():
+        if isinstance(kind, type) and "_init_group" in vars(kind):
+            monkeypatch.setattr(kind, "_init_group", on_the_host(kind._init_group))
+
+
 @pytest.fixture(autouse=True)
-def _on_device():
+def _on_device(monkeypatch):
     if harness.DEVICE == "cpu":
         yield
         return
     if harness.DEVICE == "cuda" and not torch.cuda.is_available():
         pytest.skip("no GPU")
     if harness.DEVICE == "virtual" and not virtual_device.LIBRARY.exists():
-        pytest.skip("the virtual device is built only where there is a CUDA Toolkit")
+        pytest.skip("the virtual device has not been built")
+    count_steps_on_the_host(monkeypatch)
     gc.collect()
     if harness.DEVICE == "virtual":
         virtual_device.install()
         virtual_device.reset()
     torch.use_deterministic_algorithms(harness.DEVICE == "cuda")
     with torch.device(harness.DEVICE):
-        # Whatever libraries keep for good is there before a test sets its budget.
-        if harness.DEVICE == "cuda":
-            harness.plain_step(harness.tower(depth=2))
+        harness.start_libraries()
         yield
     torch.use_deterministic_algorithms(False)
     if harness.DEVICE == "virtual":

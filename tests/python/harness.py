@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 from dataclasses import dataclass, field
 
 import pytest
@@ -22,6 +23,13 @@ MODES = {"recompute": RECOMPUTE, "offload": OFFLOAD}
 
 ROWS, WIDTH = 1024, 32
 ACTIVATION_BYTES = ROWS * WIDTH * 4
+
+
+def needing_values(names, *marked):
+    """The names as parameters. The marked ones branch on data, which the null card has none of."""
+    return [
+        pytest.param(name, marks=[pytest.mark.needs_values] * (name in marked)) for name in names
+    ]
 
 
 class Block(nn.Module):
@@ -88,6 +96,29 @@ def train(make, step, options=None, *, steps=3, explicit=False, optimizer=torch.
             del extras
     outcome.peak_bytes = meter.peak_bytes
     return outcome
+
+
+def start_libraries():
+    """What they keep for good is then there before a test sets its budget, and no more."""
+    if DEVICE == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()
+        plain_step(tower(depth=2))
+
+
+def let_autograd_finish():
+    """Plain torch too can abort if Python exits while autograd's thread still frees a backward.
+
+    That thread takes work in order, so this waits for a backward that holds no Python object.
+    """
+
+    def backward():
+        leaf = torch.zeros((), device=DEVICE, requires_grad=True)
+        engine = torch.autograd.Variable._execution_engine
+        engine.run_backward((leaf.clone(),), (leaf.detach(),), False, False, (), True, True)
+
+    thread = threading.Thread(target=backward)
+    thread.start()
+    thread.join()
 
 
 def standing_bytes():
