@@ -114,6 +114,7 @@ def _rounding_allocator(_on_device):
     torch._C._accelerator_setAllocatorSettings("")
 
 
+@pytest.mark.devices("cuda")
 @pytest.mark.usefixtures("_rounding_allocator")
 def test_the_budget_holds_where_the_allocator_rounds_by_half(mode):
     def step(model, _index):
@@ -132,16 +133,13 @@ def limit_memory(_on_device):
         gc.collect()
         torch.accelerator.empty_cache()
         fraction = limit_bytes / torch.accelerator.get_memory_info()[1]
-        if harness.DEVICE == "cuda":
-            torch.cuda.set_per_process_memory_fraction(fraction)
-        else:
-            virtual_device.configure(memory_fraction=fraction)
+        torch.cuda.set_per_process_memory_fraction(fraction)
 
     yield limit
-    if harness.DEVICE == "cuda":
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@pytest.mark.devices("cuda")
 def test_the_default_budget_is_within_the_memory_fraction(limit_memory):
     def make():
         return tower(depth=32)
@@ -174,9 +172,23 @@ def run_on_the_card(program, **environment):
     [("PYTORCH_ALLOC_CONF", "backend:cudaMallocAsync"), ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")],
 )
 def test_an_allocator_that_does_not_count_is_refused_by_name(variable, value):
-    done = run_on_the_card("ebbtide.wrap(harness.tower())", **{variable: value})
-    assert "no budget can be kept" in done.stderr
-    assert variable in done.stderr
+    for program in (
+        "ebbtide.wrap(harness.tower())",
+        "harness.plain_step(ebbtide.wrap(harness.tower().cpu()).cuda())",
+    ):
+        done = run_on_the_card(program, **{variable: value})
+        assert "no budget can be kept" in done.stderr
+        assert variable in done.stderr
+
+
+@pytest.mark.devices("cuda")
+def test_a_pluggable_allocator_is_refused_by_name():
+    program = """
+pluggable = torch.cuda.memory.CUDAPluggableAllocator("libc.so.6", "malloc", "getpid")
+torch.cuda.memory.change_current_allocator(pluggable)
+ebbtide.wrap(torch.nn.ParameterList([torch.empty(1)]))
+"""
+    assert "under a pluggable allocator" in run_on_the_card(program).stderr
 
 
 @pytest.mark.devices("cuda")
@@ -188,11 +200,14 @@ def step(model, _index):
 harness.train(harness.tower, step, steps=1)
 harness.check(lambda: harness.tower(depth=16), harness.RECOMPUTE, step)
 """
-    done = run_on_the_card(program, TORCH_CUBLAS_WORKSPACE_CACHE="0")
+    done = run_on_the_card(
+        program, TORCH_CUBLAS_WORKSPACE_CACHE="0", CUBLAS_WORKSPACE_CONFIG=":4096:8"
+    )
     assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.devices("cuda")
+@pytest.mark.needs_values
 def test_a_step_may_end_inside_an_unrelated_capture(mode):
     model = ebbtide.wrap(tower(), **tight(mode))
     x, graph = torch.ones(8), torch.cuda.CUDAGraph()

@@ -170,11 +170,6 @@ class EndsIn(nn.Module):
         return x + self.function(x.detach()).mean()
 
 
-def test_room_is_made_for_the_workspace_of_a_product_that_is_new(mode):
-    virtual_device.configure(blas_workspace_bytes=10 * ACTIVATION_BYTES)
-    check(lambda: EndsIn(lambda x: x @ x[:3].T), mode)
-
-
 def upsample(x):
     return nn.functional.interpolate(x.repeat(4, 1).view(-1, WIDTH, 16, 16), scale_factor=2)
 

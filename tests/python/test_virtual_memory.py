@@ -65,12 +65,11 @@ def huge_temporaries(_, x):
     return x + x.detach().repeat(5, 1).sin().view(5, *x.shape).sum(0)
 
 
-@pytest.mark.parametrize("has_expandable_segments", [False, True])
-def test_small_live_blocks_among_huge_temporaries(has_expandable_segments, mode):
+def test_small_live_blocks_among_huge_temporaries(mode):
     make = functools.partial(tower, huge_temporaries, depth=16)
     plain = train(make, plain_step, steps=16)
     capacity_bytes = max(plain.peak_bytes) // 2
-    virtual_device.shrink(capacity_bytes, has_expandable_segments=has_expandable_segments)
+    virtual_device.shrink(capacity_bytes)
     refusals = []
 
     def step(model, _index):
@@ -221,20 +220,3 @@ def test_the_largest_batch_is_not_below_that_of_save_on_cpu(stage):
 def test_other_tensors_on_the_device_count(mode):
     others = torch.empty(30 * ACTIVATION_BYTES, dtype=torch.uint8, device="virtual")
     assert min(check(tower, mode).peak_bytes) > others.nbytes
-
-
-@pytest.mark.parametrize(
-    ("allocator", "words"),
-    [
-        ("cudaMallocAsync", "the cudaMallocAsync allocator"),
-        ("pluggable", "a pluggable allocator"),
-        ("uncached", "PYTORCH_NO_CUDA_MEMORY_CACHING"),
-    ],
-)
-def test_an_allocator_that_does_not_count_is_refused_by_name(allocator, words):
-    virtual_device.configure(allocator=allocator)
-    with pytest.raises(RuntimeError, match=f"no budget can be kept .* {words}"):
-        ebbtide.wrap(tower())
-    moved_later = ebbtide.wrap(tower().cpu()).to("virtual")
-    with pytest.raises(RuntimeError, match=words):
-        plain_step(moved_later)

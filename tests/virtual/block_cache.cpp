@@ -1,7 +1,5 @@
 #include "tests/virtual/block_cache.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <random>
@@ -15,8 +13,6 @@ constexpr std::int64_t kLargestSmallMebibytes = 1;
 constexpr std::int64_t kSmallSegmentMebibytes = 2;
 constexpr std::int64_t kLargestSharingMebibytes = 10;
 constexpr std::int64_t kSharedSegmentMebibytes = 20;
-// Addresses only, until pages are mapped.
-constexpr std::int64_t kExpandableSegmentMebibytes = 4096 * kSharedSegmentMebibytes;
 
 std::int64_t scaled_bytes(std::int64_t mebibytes) {
   return mebibytes * static_cast<std::int64_t>(Machine::get().behaviour.mebibyte_bytes);
@@ -24,10 +20,6 @@ std::int64_t scaled_bytes(std::int64_t mebibytes) {
 
 std::int64_t round_up(std::int64_t bytes, std::int64_t unit) {
   return (bytes + unit - 1) / unit * unit;
-}
-
-std::int64_t page_bytes(bool is_small) {
-  return scaled_bytes(is_small ? kSmallSegmentMebibytes : kSharedSegmentMebibytes);
 }
 
 /// Reads as NaN in every floating-point type of 16 bits or more, and differs from call to call.
@@ -74,10 +66,9 @@ std::byte* BlockCache::try_allocate(std::int64_t bytes, Stream& stream) {
   }
   std::byte* start = std::get<3>(*fit);
   Block& block = blocks_.at(start);
-  if (block.is_expandable && !map_pages(start, bytes, block)) return nullptr;
   free_.erase(fit);
   const std::int64_t rest_bytes = block.bytes - bytes;
-  if (rest_bytes > (is_small || block.is_expandable ? 0 : scaled_bytes(kLargestSmallMebibytes))) {
+  if (rest_bytes > (is_small ? 0 : scaled_bytes(kLargestSmallMebibytes))) {
     Block rest = block;
     rest.bytes = rest_bytes;
     free_.insert(key_of(blocks_.emplace(start + bytes, rest).first));
@@ -89,55 +80,16 @@ std::byte* BlockCache::try_allocate(std::int64_t bytes, Stream& stream) {
   return start;
 }
 
-bool BlockCache::may_reserve(std::int64_t bytes) const {
-  const Behaviour& behaviour = Machine::get().behaviour;
-  return behaviour.memory_fraction == 1 ||
-         static_cast<double>(figures.reserved.current_bytes + bytes) <=
-             behaviour.memory_fraction * behaviour.capacity_bytes;
-}
-
 bool BlockCache::add_segment(std::int64_t bytes, Stream& stream, bool is_small) {
   Block block{.stream = &stream, .is_small = is_small, .is_free = true};
-  block.is_expandable = Machine::get().behaviour.has_expandable_segments;
-  std::byte* start = nullptr;
-  if (block.is_expandable) {
-    block.bytes = scaled_bytes(kExpandableSegmentMebibytes);
-    start = static_cast<std::byte*>(mmap(nullptr, block.bytes, PROT_READ | PROT_WRITE,
-                                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  } else {
-    block.bytes = bytes < scaled_bytes(kLargestSharingMebibytes)
-                      ? page_bytes(is_small)
-                      : round_up(bytes, scaled_bytes(kSmallSegmentMebibytes));
-    if (!may_reserve(block.bytes)) return false;
-    start = Machine::get().allocate(device_, block.bytes);
-    if (start == nullptr) return false;
-    figures.reserved.add(block.bytes);
-  }
-  block.segment = start;
-  free_.insert(key_of(blocks_.emplace(start, block).first));
+  block.bytes = bytes < scaled_bytes(kLargestSharingMebibytes)
+                    ? scaled_bytes(is_small ? kSmallSegmentMebibytes : kSharedSegmentMebibytes)
+                    : round_up(bytes, scaled_bytes(kSmallSegmentMebibytes));
+  block.segment = Machine::get().allocate(device_, block.bytes);
+  if (block.segment == nullptr) return false;
+  figures.reserved.add(block.bytes);
+  free_.insert(key_of(blocks_.emplace(block.segment, block).first));
   return true;
-}
-
-bool BlockCache::map_pages(std::byte* start, std::int64_t bytes, const Block& block) {
-  const std::int64_t size = page_bytes(block.is_small);
-  for (std::byte* page = start - (start - block.segment) % size; page < start + bytes;
-       page += size) {
-    if (mapped_pages_.contains(page)) continue;
-    if (!may_reserve(size) || !Machine::get().claim(device_, size)) return false;
-    mapped_pages_.insert(page);
-    figures.reserved.add(size);
-  }
-  return true;
-}
-
-void BlockCache::unmap_pages(std::byte* start, const Block& block) {
-  const std::int64_t size = page_bytes(block.is_small);
-  for (auto page = mapped_pages_.lower_bound(start);
-       page != mapped_pages_.end() && *page + size <= start + block.bytes;) {
-    Machine::get().claim(device_, -size);
-    figures.reserved.add(-size);
-    page = mapped_pages_.erase(page);
-  }
 }
 
 bool BlockCache::free(void* start) {
@@ -198,17 +150,12 @@ void BlockCache::empty() {
   std::erase_if(free_, [&](const FreeKey& key) {
     const auto block = blocks_.find(std::get<3>(key));
     const auto next = std::next(block);
-    if (block->second.is_expandable) unmap_pages(block->first, block->second);
     if (block->first != block->second.segment ||
         (next != blocks_.end() && next->second.segment == block->second.segment)) {
       return false;
     }
-    if (block->second.is_expandable) {
-      munmap(block->first, block->second.bytes);
-    } else {
-      figures.reserved.add(-block->second.bytes);
-      Machine::get().free(block->first);
-    }
+    figures.reserved.add(-block->second.bytes);
+    Machine::get().free(block->first);
     blocks_.erase(block);
     return true;
   });

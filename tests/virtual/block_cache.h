@@ -45,7 +45,6 @@ class BlockCache {
     std::int64_t bytes = 0;
     Stream* stream = nullptr;
     bool is_small = false;
-    bool is_expandable = false;
     std::byte* segment = nullptr;
     bool is_free = false;
     std::set<Stream*> other_streams;
@@ -59,10 +58,7 @@ class BlockCache {
 
   static FreeKey key_of(Blocks::iterator block);
   std::byte* try_allocate(std::int64_t bytes, Stream& stream);
-  [[nodiscard]] bool may_reserve(std::int64_t bytes) const;
   bool add_segment(std::int64_t bytes, Stream& stream, bool is_small);
-  bool map_pages(std::byte* start, std::int64_t bytes, const Block& block);
-  void unmap_pages(std::byte* start, const Block& block);
   void collect_waiting();
   void make_free(Blocks::iterator block);
 
@@ -70,8 +66,6 @@ class BlockCache {
   Blocks blocks_;
   std::set<FreeKey> free_;
   std::vector<Waiting> waiting_;
-  /// Of expandable segments.
-  std::set<std::byte*> mapped_pages_;
 };
 
 }  // namespace ebbtide::virtual_device

@@ -4,7 +4,6 @@
 #include "cuda/driver.h"
 #include "tests/virtual/torch_device.h"
 #include "torch_ext/device/drivers.h"
-#include "torch_ext/device/library_workspace.h"
 
 namespace ebbtide::virtual_device {
 namespace {
@@ -16,11 +15,10 @@ const std::map<std::string, double Behaviour::*>& numbers() {
       {"pin_limit_bytes", &Behaviour::pin_limit_bytes},
       {"link_bytes_per_second", &Behaviour::link_bytes_per_second},
       {"copy_engines", &Behaviour::copy_engines},
-      {"memory_fraction", &Behaviour::memory_fraction},
-      {"blas_workspace_bytes", &Behaviour::blas_workspace_bytes},
       {"convolution_workspace_bytes", &Behaviour::convolution_workspace_bytes},
       {"fallback_workspace_bytes", &Behaviour::fallback_workspace_bytes},
       {"allocations_before_failure", &Behaviour::allocations_before_failure},
+      {"uneven_sum_width", &Behaviour::uneven_sum_width},
       {"calls_before_failure", &Behaviour::calls_before_failure}};
   return by_name;
 }
@@ -31,16 +29,15 @@ const std::map<std::string, bool Behaviour::*>& switches() {
       {"host_runs_ahead", &Behaviour::host_runs_ahead},
       {"keeps_timeline", &Behaviour::keeps_timeline},
       {"corrupts_copies", &Behaviour::corrupts_copies},
-      {"spills", &Behaviour::spills},
-      {"has_expandable_segments", &Behaviour::has_expandable_segments}};
+      {"spills", &Behaviour::spills}};
   return by_name;
 }
 
 const std::map<std::string, std::string Behaviour::*>& texts() {
   static const std::map<std::string, std::string Behaviour::*> by_name{
-      {"allocator", &Behaviour::allocator},
       {"omitted_waits", &Behaviour::omitted_waits},
       {"failing_call", &Behaviour::failing_call},
+      {"op_without_memory", &Behaviour::op_without_memory},
       {"unrepeatable_op", &Behaviour::unrepeatable_op}};
   return by_name;
 }
@@ -57,20 +54,11 @@ void virtual_install() {
   register_kernels();
   register_rnn();
   torch_ext::register_driver(kType, cuda::driver());
-  torch_ext::register_blas_workspace(kType, [] {
-    const auto lock = lock_machine();
-    return static_cast<std::int64_t>(Machine::get().behaviour.blas_workspace_bytes);
-  });
 }
 
 void virtual_observe_refusals(RefusalObserver observer) {
   const auto lock = lock_machine();
   refusal_observer() = observer;
-}
-
-double virtual_memory_fraction() {
-  const auto lock = lock_machine();
-  return Machine::get().behaviour.memory_fraction;
 }
 
 void virtual_reset() {

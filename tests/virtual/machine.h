@@ -22,10 +22,6 @@ struct Behaviour {
   double pin_limit_bytes = 1e12;
   double link_bytes_per_second = 12e9;
   double copy_engines = 2;
-  /// The share of the capacity that torch's allocator may reserve.
-  double memory_fraction = 1;
-  /// What each product takes from the allocator while it runs, as cuBLAS does.
-  double blas_workspace_bytes = 0;
   /// What a convolution's best engine takes, and the one other engine, whose bits differ.
   double convolution_workspace_bytes = 0;
   double fallback_workspace_bytes = 0;
@@ -35,7 +31,6 @@ struct Behaviour {
   bool host_runs_ahead = true;
   /// Past its capacity it takes host memory and says nothing, as drivers on Windows do.
   bool spills = false;
-  bool has_expandable_segments = false;
   bool keeps_timeline = false;
   /// Each asynchronous copy from the host delivers one wrong byte, in its middle.
   bool corrupts_copies = false;
@@ -49,9 +44,10 @@ struct Behaviour {
   std::string failing_call;
   /// Each run of this op gives slightly other bits throughout its first floating-point result.
   std::string unrepeatable_op;
-  /// Whose statistics torch's allocator gives: "native", "cudaMallocAsync", "pluggable",
-  /// "uncached".
-  std::string allocator = "native";
+  /// Each run of this op runs out of memory.
+  std::string op_without_memory;
+  /// A sum over rows of at least this many elements gives other bits for each number of rows.
+  double uneven_sum_width = 1e18;
   std::map<std::string, double> seconds_by_op;
 };
 

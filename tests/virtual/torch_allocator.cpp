@@ -1,8 +1,6 @@
-#include <c10/core/AllocatorConfig.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include <bit>
 #include <cstring>
 #include <stdexcept>
 
@@ -25,21 +23,8 @@ void release_block(void* start) {
   if (start != nullptr) free_block(start);
 }
 
-/// Follows roundup_power2_divisions in torch's settings.
-std::size_t rounded_size(std::size_t size) {
-  constexpr std::size_t kSmallestStepBytes = 512;
-  if (size <= kSmallestStepBytes) return size;
-  const std::size_t divisions =
-      c10::CachingAllocator::AcceleratorAllocatorConfig::roundup_power2_divisions(size);
-  if (divisions <= 1 || size <= divisions * kSmallestStepBytes) return size;
-  const std::size_t step_bytes = std::bit_floor(size) / divisions;
-  return (size + step_bytes - 1) / step_bytes * step_bytes;
-}
-
 void report_refusal(std::size_t size) {
-  const Behaviour& behaviour = Machine::get().behaviour;
-  const auto limit_bytes =
-      static_cast<std::int64_t>(behaviour.memory_fraction * behaviour.capacity_bytes);
+  const auto limit_bytes = static_cast<std::int64_t>(Machine::get().behaviour.capacity_bytes);
   if (refusal_observer() != nullptr &&
       refusal_observer()(static_cast<std::int64_t>(size), limit_bytes)) {
     throw std::runtime_error("an observer of refusals raised an exception");
@@ -51,8 +36,7 @@ c10::DataPtr allocate_block(std::size_t size, c10::Device claimed_device) {
   const int device = current_device();
   void* start = nullptr;
   if (size > 0) {
-    start = block_cache(device).allocate(static_cast<std::int64_t>(rounded_size(size)),
-                                         current_stream(device));
+    start = block_cache(device).allocate(static_cast<std::int64_t>(size), current_stream(device));
     if (start == nullptr) report_refusal(size);
     TORCH_CHECK_WITH(OutOfMemoryError, start != nullptr,
                      "The virtual device is out of memory. Tried to allocate ", size, " bytes.");
@@ -93,17 +77,9 @@ class DeviceAllocator final : public c10::DeviceAllocator {
     const auto lock = lock_machine();
     ++Machine::get().counts["allocator queries"];
     const BlockCache::Figures& figures = block_cache(device).figures;
-    const std::string& kind = Machine::get().behaviour.allocator;
-    TORCH_CHECK(kind != "pluggable", "this allocator does not support getDeviceStats");
     c10::CachingDeviceAllocator::DeviceStats stats;
-    if (kind == "uncached") return stats;
     stats.allocated_bytes[0] = to_torch(figures.allocated);
     stats.reserved_bytes[0] = to_torch(figures.reserved);
-    if (kind == "cudaMallocAsync") {
-      for (auto* stat : {stats.allocated_bytes.data(), stats.reserved_bytes.data()})
-        stat->allocated = stat->freed = 0;
-      return stats;
-    }
     stats.num_alloc_retries = figures.flushes;
     stats.num_ooms = figures.refusals;
     return stats;

@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/Dispatch.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
@@ -99,9 +100,17 @@ class Launch {
     const auto lock = lock_machine();
     Stream& stream = current_stream(current_device());
     Machine::get().catch_up(stream);
+    if (name_ == Machine::get().behaviour.op_without_memory) {
+      ++Machine::get().counts["ops without memory"];
+      C10_THROW_ERROR(OutOfMemoryError, "The virtual device is out of memory.");
+    }
     const LibraryCall library = call_library(name_, shape_key_);
     call_kernel();
     if (library.variant != 0) perturb_result(library.variant);
+    if (name_ == "aten::sum" && arguments_[0].toTensor().dim() == 2 &&
+        arguments_[0].toTensor().size(1) >= Machine::get().behaviour.uneven_sum_width) {
+      perturb_result(shape_key_);
+    }
     if (name_ == Machine::get().behaviour.unrepeatable_op) {
       static std::uint64_t runs = 0;
       perturb_result(++runs);
@@ -288,8 +297,20 @@ void record_stream(at::Tensor& tensor, c10::Stream stream) {
 
 }  // namespace
 
+/// Autocast casts the operands of linear layers, and nothing else.
+static void register_autocast() {
+  constexpr auto kKey = c10::DispatchKey::AutocastPrivateUse1;
+  // Never destroyed, as torch's own are not.
+  static auto& all = *new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  all.fallback(torch::CppFunction::makeFallthrough());
+  // Torch's macro knows the library by this name.
+  static auto& m = *new torch::Library(torch::Library::IMPL, "aten", kKey, __FILE__, __LINE__);
+  KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)
+}
+
 void register_kernels() {
   using c10::DispatchKey;
+  register_autocast();
   // Never destroyed, as torch's own are not.
   auto* library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::PrivateUse1,
                                      __FILE__, __LINE__);

@@ -1,4 +1,4 @@
-// The workspaces of cuBLAS and cuDNN, and what makes them pick one kernel or another.
+// What makes cuBLAS and cuDNN pick one kernel or another, and so give other bits.
 #include <ATen/Context.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -63,7 +63,7 @@ LibraryCall call_convolution(const std::string& op_name, std::uint64_t shape_key
 LibraryCall call_library(const std::string& op_name, std::uint64_t shape_key) {
   if (op_name.starts_with("aten::convolution")) return call_convolution(op_name, shape_key);
   if (!op_name.ends_with("mm")) return {};
-  return {allocate_workspace(Machine::get().behaviour.blas_workspace_bytes),
+  return {{},
           static_cast<std::uint64_t>(at::globalContext()._SMCarveout_EXPERIMENTAL().value_or(0))};
 }
 

@@ -33,7 +33,6 @@ def install():
     _library.virtual_count.restype = ctypes.c_double
     _library.virtual_take_faults.restype = ctypes.c_char_p
     _library.virtual_take_timeline.restype = ctypes.c_char_p
-    _library.virtual_memory_fraction.restype = ctypes.c_double
     _library.virtual_install()
     torch.utils.rename_privateuse1_backend("virtual")
     torch._register_device_module("virtual", sys.modules[__name__])
@@ -107,10 +106,6 @@ def is_initialized():
 
 def device_count():
     return DEVICE_COUNT
-
-
-def get_per_process_memory_fraction(_device=None):
-    return _library.virtual_memory_fraction()
 
 
 def _attach_out_of_memory_observer(observer):
