@@ -195,7 +195,7 @@ bool SeparableOp::wants_split(const RowOp& op) {
 bool SeparableOp::passes_trial(const RowOp& op) {
   PieceTrials& trials = session_->deferrals().trials;
   if (trials.is_untried(op) && session_->device().is_accelerator()) {
-    session_->engine().make_room_between_ops(PieceTrials::kWorkspaceBytes);
+    session_->engine().make_room_between_ops(PieceTrials::workspace_bytes(op));
   }
   return trials.passes(op, session_->device(), warn);
 }

@@ -1,14 +1,13 @@
 #include "torch_ext/pieces/chain.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/util/accumulate.h>
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "runtime/support/hash.h"
 #include "torch_ext/pieces/picked_loss.h"
+#include "torch_ext/pieces/piece_rows.h"
 #include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -70,39 +69,18 @@ std::uint64_t Chain::key() const {
   return key;
 }
 
-/// A card's kernels pick their loads, and so their order of summing, by the alignment of each row.
-/// So a piece starts at a row that is aligned as the first one is.
-std::int64_t Chain::row_multiple(const RowOp& op) const {
-  constexpr std::int64_t kAlignedElements = 16;
-  if (device_.kind() == planner::DeviceKind::kCpu) return 1;
-  const std::int64_t elements =
-      op.reduces() ? c10::multiply_integers(op.operands[0].view.row_sizes()) : op.row_elements();
-  return kAlignedElements / std::gcd(elements, kAlignedElements);
-}
-
-/// With too few rows, a reduction shares each row among threads or blocks, in another order.
-std::int64_t Chain::least_rows(const RowOp& op) const {
-  constexpr std::int64_t kRowsPerBlock = 16;
-  constexpr std::int64_t kLongRowElements = 16384;
-  constexpr int kMostResidentBlocks = 1024;
-  if (op.kind() != Separability::kRowReduction || !device_.is_accelerator()) return 2;
-  if (op.operands[0].view.row_sizes()[0] < kLongRowElements) return kRowsPerBlock;
-  const runtime::Driver* driver = device_.driver();
-  const int blocks = driver == nullptr ? 0 : driver->resident_blocks(op.device.index());
-  return std::max<std::int64_t>(blocks > 0 ? blocks : kMostResidentBlocks, kRowsPerBlock);
-}
-
 Range Chain::padded(const RowOp& op, Range rows) const {
-  const std::int64_t multiple = row_multiple(op);
-  const std::int64_t least = least_rows(op);
+  const std::int64_t multiple = row_multiple(op, device_);
+  const std::int64_t least = least_rows(op, device_);
   const std::int64_t end = std::clamp(rows.first + least, rows.end, op.rows);
   return {std::clamp<std::int64_t>(end - least, 0, rows.first) / multiple * multiple, end};
 }
 
 std::int64_t Chain::set_piece_rows(std::int64_t rows) {
   std::int64_t multiple = 1;
-  for (const Link& link : links_) multiple = std::max(multiple, row_multiple(*link.op));
-  piece_rows_ = std::max(rows / multiple * multiple, round_up_to(least_rows(last()), multiple));
+  for (const Link& link : links_) multiple = std::max(multiple, row_multiple(*link.op, device_));
+  piece_rows_ =
+      std::max(rows / multiple * multiple, round_up_to(least_rows(last(), device_), multiple));
   if (rows >= last().rows || piece_rows_ > last().rows) piece_rows_ = last().rows;
   return piece_rows_;
 }

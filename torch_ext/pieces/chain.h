@@ -54,8 +54,6 @@ class Chain final : public torch::CustomClassHolder {
   /// For each link, the rows that these rows of the result need.
   [[nodiscard]] std::vector<Range> needs(Range wanted, bool is_padded) const;
   [[nodiscard]] Range padded(const RowOp& op, Range rows) const;
-  [[nodiscard]] std::int64_t row_multiple(const RowOp& op) const;
-  [[nodiscard]] std::int64_t least_rows(const RowOp& op) const;
   [[nodiscard]] std::vector<Range> pieces() const;
   [[nodiscard]] at::Tensor run_link(std::size_t link, c10::ArrayRef<c10::Storage> sources,
                                     const std::vector<Range>& ranges,

@@ -3,11 +3,13 @@
 #include <ATen/ops/arange.h>
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 #include <vector>
 
 #include "runtime/support/hash.h"
 #include "torch_ext/pieces/picked_loss.h"
+#include "torch_ext/pieces/piece_rows.h"
 #include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -16,7 +18,7 @@ namespace {
 struct TrialShape {
   std::int64_t rows;
   std::int64_t width;
-  std::int64_t piece_rows;
+  std::int64_t piece_rows = 0;
 };
 
 // A piece of a pointwise op is shorter than a vector loop's stride, so it takes the other loop.
@@ -29,12 +31,24 @@ bool needs_trial(const RowOp& op) {
          op.kind() != Separability::kSliceBackward && op.kind() != Separability::kNllLossBackward;
 }
 
+// In the trial of a sum at its real size, each row starts this many elements after the last.
+constexpr std::int64_t kOverlappingRowStride = 16;
+
+bool is_tried_at_real_size(const RowOp& op) {
+  return op.kind() == Separability::kRowReduction && !op.device.is_cpu();
+}
+
+std::int64_t width_of(const RowOp& op) {
+  return op.operands[0].view.row_sizes()[0];
+}
+
 std::uint64_t trial_key(const RowOp& op) {
   std::uint64_t key = runtime::mix(op.traits->hash, static_cast<int>(op.type));
   for (const RowOp::Operand& operand : op.operands) {
     key = runtime::mix(key, 64 * operand.argument + static_cast<int>(operand.view.type()));
   }
-  return key;
+  if (!is_tried_at_real_size(op)) return key;
+  return runtime::mix(runtime::mix(key, width_of(op)), std::bit_width<std::uint64_t>(op.rows));
 }
 
 /// Positive numbers that follow no pattern, or indices into a row. It leaves the generator alone.
@@ -77,8 +91,21 @@ bool is_loss_the_same(RowOp op, const at::Tensor& picked, c10::ArrayRef<at::Tens
       [](const c10::IValue& each) { return each.toTensor(); });
 }
 
-bool run_trial(const RowOp& op) {
+/// The rows overlap, so that the trial takes the memory of about one.
+bool is_sum_the_same(const RowOp& op, std::int64_t piece_rows) {
+  if (piece_rows >= op.rows) return true;
+  const std::int64_t width = width_of(op);
+  const at::Tensor numbers =
+      sample_for(op, op.operands[0], {1, width + op.rows * kOverlappingRowStride});
+  const auto sums = [&](std::int64_t rows) {
+    return numbers.as_strided({rows, width}, {kOverlappingRowStride, 1}).sum(1);
+  };
+  return have_same_bits(sums(op.rows).narrow(0, 0, piece_rows), sums(piece_rows));
+}
+
+bool run_trial(const RowOp& op, const ManagedDevice& device) {
   const BareDispatch bare;
+  if (is_tried_at_real_size(op) && !is_sum_the_same(op, least_rows(op, device))) return false;
   const bool is_pointwise = op.kind() <= Separability::kPointwiseOnAccelerator;
   const TrialShape shape = is_pointwise ? kPointwiseShape : kRowwiseShape;
   std::vector<at::Tensor> samples;
@@ -105,6 +132,13 @@ bool run_trial(const RowOp& op) {
 
 }  // namespace
 
+std::int64_t PieceTrials::workspace_bytes(const RowOp& op) {
+  constexpr std::int64_t kFewRowsBytes = 192 << 10;
+  if (!is_tried_at_real_size(op)) return kFewRowsBytes;
+  const std::int64_t elements = width_of(op) + op.rows * (kOverlappingRowStride + 1);
+  return kFewRowsBytes + elements * std::int64_t{sizeof(double)};
+}
+
 bool PieceTrials::is_untried(const RowOp& op) const {
   return needs_trial(op) && !outcomes_.contains(trial_key(op));
 }
@@ -113,7 +147,7 @@ bool PieceTrials::passes(const RowOp& op, ManagedDevice& device, const runtime::
   if (!is_untried(op)) return !needs_trial(op) || outcomes_.at(trial_key(op));
   bool has_passed = false;
   try {
-    has_passed = device.with_retries([&] { return run_trial(op); });
+    has_passed = device.with_retries([&] { return run_trial(op, device); });
   } catch (const c10::OutOfMemoryError&) {
     throw;
   } catch (const c10::Error&) {

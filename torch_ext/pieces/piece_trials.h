@@ -10,11 +10,12 @@
 namespace ebbtide::torch_ext {
 
 /// Before an op first runs in pieces with some types, it runs on a few short rows of the device's,
-/// whole and in pieces, and the bits are compared.
+/// whole and in pieces, and the bits are compared. An accelerator's sum is tried at its real width
+/// and number of rows too, since those pick its kernel.
 class PieceTrials {
  public:
   /// What a trial may take.
-  static constexpr std::int64_t kWorkspaceBytes = 192 << 10;
+  static std::int64_t workspace_bytes(const RowOp& op);
 
   [[nodiscard]] bool is_untried(const RowOp& op) const;
   /// The first failure is told to `warn`.
