@@ -56,15 +56,16 @@ std::int64_t BudgetKeeper::try_to_fit(std::int64_t bytes) {
   const std::int64_t wished_bytes = eviction_level_bytes() - bytes;
   return used_bytes <= wished_bytes
              ? used_bytes
-             : evict_down_to(used_bytes, wished_bytes, budget_bytes_ - bytes);
+             : evict_down_to(used_bytes, wished_bytes, budget_bytes_ - checking_bytes() - bytes);
 }
 
 std::int64_t BudgetKeeper::fit(std::int64_t certain_bytes, std::int64_t likely_bytes) {
   const std::int64_t bytes = std::max(certain_bytes, likely_bytes);
   std::int64_t used_bytes = try_to_fit(bytes);
   // What the program holds leaves only where the step would otherwise fail.
-  while (used_bytes + certain_bytes + pressing_uncounted_bytes() > budget_bytes_ && !is_evicting_ &&
-         held_.take_one()) {
+  while (used_bytes + certain_bytes + pressing_uncounted_bytes() + checking_bytes() >
+             budget_bytes_ &&
+         !is_evicting_ && held_.take_one()) {
     used_bytes = try_to_fit(bytes);
   }
   if (used_bytes + bytes > aim_bytes_ && !is_evicting_ &&
@@ -77,6 +78,13 @@ std::int64_t BudgetKeeper::fit(std::int64_t certain_bytes, std::int64_t likely_b
     throw OverBudget(used_bytes, certain_bytes);
   }
   return used_bytes;
+}
+
+void BudgetKeeper::try_to_make_room(std::int64_t bytes) {
+  try {
+    fit(bytes, bytes);
+  } catch (const OverBudget&) {  // NOLINT(bugprone-empty-catch): it may well need less.
+  }
 }
 
 std::int64_t BudgetKeeper::unevictable_bytes() {

@@ -66,6 +66,8 @@ class BudgetKeeper {
   void make_room(std::int64_t certain_bytes, std::int64_t likely_bytes) {
     fit(certain_bytes, likely_bytes);
   }
+  /// Goes as far as for memory that is certain, but never throws OverBudget.
+  void try_to_make_room(std::int64_t bytes);
   /// Whether this much more fits if all is evicted that the program does not hold. Without a plan
   /// it finds out by making the room. With one it leaves that to the plan, and may say yes wrongly.
   /// A near miss counts as a fit if taking smaller values from the program would make up for it.
@@ -111,6 +113,10 @@ class BudgetKeeper {
   [[nodiscard]] double op_eviction_seconds() const { return op_eviction_seconds_; }
 
  private:
+  /// An accelerator keeps this much free for the runtime's own reductions, which check contents.
+  [[nodiscard]] std::int64_t checking_bytes() const {
+    return std::min(device_.headroom().rounding_bytes, planner::margin_bytes(budget_bytes_));
+  }
   [[nodiscard]] std::int64_t uncounted_up_to(std::int64_t most_bytes) const {
     const std::int64_t bytes = device_.uncounted_bytes();
     return bytes <= most_bytes ? bytes : 0;

@@ -148,6 +148,10 @@ void Rematerializer::replay(Recipe& recipe, bool may_consume_input) {
   }
   std::int64_t output_bytes = scratch ? -scratch->bytes() : 0;
   for (const Value* output : recipe.outputs) output_bytes += output == nullptr ? 0 : output->bytes;
+  if (const std::int64_t start_up_bytes = recipe.kernel->start_up_bytes();
+      start_up_bytes > 0 && output_bytes + start_up_bytes > recipe.running_bytes) {
+    keeper_.try_to_make_room(output_bytes + start_up_bytes);
+  }
   keeper_.reserve(std::clamp<std::int64_t>(output_bytes, 0, recipe.running_bytes),
                   recipe.running_bytes);
   residency_.replay(recipe, std::move(scratch));

@@ -78,8 +78,11 @@ void PlanSelector::start(const StepPlan& plan) {
 /// Whether the step no longer holds what it held when it was recorded: more, or much less.
 bool PlanSelector::is_misdescribed(const Outcome& outcome) const {
   if (!plan_ || !plan_->is_searched || has_started_late_) return false;
-  // A first step holds more than later ones, so it is worth one more try.
-  if (!plan_->program) return chosen_->failures == 0;
+  // With no plan that stays below the aim, the online policy is sure to step in. But a first step
+  // holds more than later ones, so it is worth one more try.
+  if (!plan_->program || plan_->program->plan.peak_bytes > keeper_.aim_bytes()) {
+    return chosen_->failures == 0;
+  }
   return runner_.is_running() &&
          (has_intervened() || static_cast<double>(outcome.peak_bytes) <
                                   kLowestExpectedPeak * static_cast<double>(predicted_peak_bytes_));

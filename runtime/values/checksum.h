@@ -32,7 +32,7 @@ class Checksummer {
   /// Takes what device memory the step's checksums will need, while there is room.
   virtual void begin_step() {}
   /// Covers the contents as they are after all work submitted so far. The buffer may be freed at
-  /// once. Returns null, after a warning, if the device has no memory to work in.
+  /// once.
   virtual Checksum start(Buffer& buffer, Sample sample) = 0;
   /// Delivers every checksum that has been started. It waits for the device at most once.
   virtual void finish() {}

@@ -75,6 +75,9 @@ class Kernel {
   virtual ~Kernel() = default;
   /// Returns one held buffer for each output, or null for the one that is written into an input.
   virtual Buffers replay(std::span<Buffer* const> inputs) = 0;
+  /// Asked before each replay: what a library may take beside the outputs, on a thread that is new
+  /// to it.
+  virtual std::int64_t start_up_bytes() { return 0; }
 };
 
 /// The device's reasons to stay some way below the budget.

@@ -27,7 +27,9 @@ def test_trains_bit_equal_inside_the_budget(name, mode):
     plain = run()
     assert run().results == plain.results, "two plain runs differ, so nothing can be compared"
     budget = int(0.6 * max(plain.peak_bytes))
-    wrapped = run({"budget": budget, **mode})
+    wrapped = run(
+        {"budget": budget, **mode} | ({"host_budget": "4GiB"} if mode["host_budget"] else {})
+    )
     assert wrapped.results == plain.results
     assert max(wrapped.peak_bytes) <= budget
     assert all(harness.evicted(stats, mode) for stats in wrapped.stats[1:])

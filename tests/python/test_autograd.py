@@ -173,7 +173,7 @@ def detect_anomalies(model, _):
         backward_under_no_grad,
         hooks_and_retained_gradients,
         look_at_a_saved_tensor,
-        detect_anomalies,
+        pytest.param(detect_anomalies, marks=pytest.mark.needs_values),
     ],
 )
 @pytest.mark.parametrize("explicit", [False, True])

@@ -46,6 +46,7 @@ def failures(report):
 
 
 @pytest.mark.slow
+@pytest.mark.needs_values
 @harness.ON_ANY_DEVICE
 def test_a_sound_device_passes_and_the_report_names_nobody(run):
     code, printed, report = run()

@@ -176,3 +176,12 @@ assert runtime.stats().recomputed_ops > 0
 def test_a_process_may_exit_while_its_plan_is_being_tuned():
     done = subprocess.run([sys.executable, "-c", EXITS_WHILE_PLANNING], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+@pytest.mark.devices("cuda", "virtual")
+def test_plans_settle_on_a_card_that_is_nearly_full_of_other_memory(mode):
+    """The allowance for the allocator's rounding is then more than the activations have."""
+    others = torch.empty(512 * ACTIVATION_BYTES, dtype=torch.uint8)
+    _, stats = run_rounds(late_zero_grad, tight(mode, 24))
+    assert stats[ROUNDS_TO_SETTLE][0].plans_made == stats[-1][0].plans_made <= 2
+    assert stats[-1][0].peak_bytes > others.nbytes

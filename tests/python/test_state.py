@@ -5,7 +5,17 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from harness import ON_ANY_DEVICE, ON_CPU_ONLY, ROWS, WIDTH, batch, check, plain_step, tower
+from harness import (
+    ON_ANY_DEVICE,
+    ON_CPU_ONLY,
+    ROWS,
+    WIDTH,
+    batch,
+    check,
+    needing_values,
+    plain_step,
+    tower,
+)
 
 pytestmark = ON_ANY_DEVICE
 
@@ -38,7 +48,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", needing_values(LAYERS, "cumulative batch norm"))
 def test_stateful_layers(layer, mode):
     check(LAYERS[layer], mode)
 

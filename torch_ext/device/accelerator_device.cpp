@@ -54,7 +54,7 @@ class AcceleratorDevice final : public ManagedDevice {
         home_(streams_.getStream(device)),
         card_bytes_(unreserved_bytes(device) + stats().reserved_bytes[0].current),
         flusher_(device, card_bytes_),
-        forecast_(device.type()) {}
+        forecast_(device) {}
 
   [[nodiscard]] int count() const override { return streams_.deviceCount(); }
 
@@ -76,7 +76,8 @@ class AcceleratorDevice final : public ManagedDevice {
 
   std::unique_ptr<runtime::TransferBackend> make_transfer(std::optional<double> bytes_per_second,
                                                           const runtime::Warn& warn) override {
-    std::string reason = "it needs a CUDA device, and a build that found the CUDA Toolkit";
+    std::string reason =
+        "it needs an NVIDIA card, a torch that loads libcudart.so, and a build with EBBTIDE_CUDA";
     try {
       if (driver_ != nullptr) {
         return driver_->make_transfer(torch_device().index(), bytes_per_second, warn);
@@ -161,9 +162,13 @@ class AcceleratorDevice final : public ManagedDevice {
         TensorView::flat(storage, c10::kLong).slice(0, first_word, region.end_bytes() / 8);
     const std::int64_t rows = words.numel() / kColumns;
     if (rows > 0) {
-      fold(with_retries([&] {
-        return words.narrow(0, 0, rows * kColumns).view({rows, kColumns}).sum(0);
-      }));
+      const at::Tensor table = words.narrow(0, 0, rows * kColumns).view({rows, kColumns});
+      try {
+        fold(with_retries([&] { return table.sum(0); }));
+      } catch (const c10::OutOfMemoryError&) {
+        // The runtime may be evicting already. Sums of integers are the same on any device.
+        fold(table.cpu().sum(0));
+      }
     }
     const at::Tensor rest = TensorView::flat(storage, c10::kByte)
                                 .slice(0, 8 * (first_word + rows * kColumns), region.end_bytes());
@@ -251,6 +256,10 @@ class AcceleratorDevice final : public ManagedDevice {
   void replay_with_retries(const OpTraits& traits, std::int64_t likely_bytes,
                            c10::function_ref<void()> kernel) override {
     is_convolution(traits) ? convolutions_.replay(likely_bytes, kernel) : with_retries(kernel);
+  }
+
+  std::int64_t replay_start_up_bytes(const OpTraits& traits) override {
+    return forecast_.replay_start_up_bytes(traits);
   }
 
   [[nodiscard]] bool trusts_replay_of(const OpTraits& traits) const override {

@@ -6,13 +6,12 @@
 #include <array>
 #include <string_view>
 
+#include "torch_ext/device/drivers.h"
 #include "torch_ext/ops/op_work.h"
 #include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
 namespace {
-
-std::array<std::int64_t (*)(), c10::COMPILE_TIME_MAX_DEVICE_TYPES> blas_workspace_readers{};
 
 bool may_call_blas(const OpTraits& traits) {
   // Without cuDNN, a convolution is a product.
@@ -28,14 +27,24 @@ const c10::IValue& argument_named(const OpSite& site, std::string_view name) {
 }  // namespace
 
 std::int64_t blas_workspace_bytes(const OpTraits& traits, c10::DeviceType type) {
-  const auto read_bytes = type == c10::kCUDA
-                              ? &cublas_workspace_bytes
-                              : blas_workspace_readers.at(static_cast<std::size_t>(type));
-  return read_bytes != nullptr && may_call_blas(traits) ? read_bytes() : 0;
+  return type == c10::kCUDA && may_call_blas(traits) ? cublas_workspace_bytes() : 0;
 }
 
-void register_blas_workspace(c10::DeviceType type, std::int64_t (*read_bytes)()) {
-  blas_workspace_readers.at(static_cast<std::size_t>(type)) = read_bytes;
+std::int64_t scratch_allowance_bytes(const OpSite& site, c10::Device device) {
+  if (site.traits.workspace == WorkspaceClass::kDropoutState) {
+    // Each thread that the card runs at once has a generator of up to this size.
+    constexpr std::int64_t kGeneratorBytes = 48;
+    const runtime::Driver* driver = find_driver(device.type());
+    return driver == nullptr ? 0 : kGeneratorBytes * driver->resident_blocks(device.index(), 1);
+  }
+  if (site.traits.workspace != WorkspaceClass::kScatter ||
+      !at::globalContext().deterministicAlgorithms()) {
+    return 0;
+  }
+  // An index for each dimension, and this many for their sum and for both sides of the sort.
+  constexpr std::int64_t kSortedArrays = 10;
+  const at::Tensor& index = argument_named(site, "index").toTensor();
+  return index.numel() * std::int64_t{sizeof(std::int64_t)} * (index.dim() + kSortedArrays);
 }
 
 std::int64_t rnn_allowance_bytes(const OpSite& site) {

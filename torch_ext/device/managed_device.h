@@ -158,6 +158,8 @@ class ManagedDevice : public runtime::Device {
                                    c10::function_ref<void()> kernel) {
     with_retries(kernel);
   }
+  /// As in runtime::Kernel.
+  virtual std::int64_t replay_start_up_bytes(const OpTraits& /*traits*/) { return 0; }
   /// Asked after an op's first run. False if the device has given reason to expect other bits.
   [[nodiscard]] virtual bool trusts_replay_of(const OpTraits& /*traits*/) const { return true; }
 

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "runtime/support/hash.h"
@@ -76,13 +77,15 @@ std::int64_t padding_bytes(const OpSite& site, std::int64_t output_bytes) {
                       : padding(output_bytes, second.size(0)));
 }
 
-/// Its kernel may convert inputs to one type first, or be made of several others.
+/// Its kernel may convert inputs to one type first, or be made of several others. A conjugate or
+/// negative view counts as another type.
 bool mixes_types(const OpSite& site) {
   std::optional<c10::ScalarType> first_type;
   return std::ranges::any_of(site.arguments, [&](const c10::IValue& argument) {
     if (!argument.isTensor() || element_bytes(argument.toTensor()) == 0 ||
         argument.toTensor().dim() == 0)
       return false;
+    if (argument.toTensor().is_conj() || argument.toTensor().is_neg()) return true;
     const c10::ScalarType type = argument.toTensor().scalar_type();
     return std::exchange(first_type, type).value_or(type) != type;
   });
@@ -138,10 +141,17 @@ OpExpectation OpForecast::expect(const OpSite& site, double rounding_share) {
   if (const auto known = known_ops_.find(op_key_); known != known_ops_.end()) return known->second;
   if (site.planned_bytes) return {*site.planned_bytes};
   OpExpectation guess = guess_from_shapes(site, input_bytes_);
-  guess.likely_bytes += blas_workspace_bytes(traits, type_);
+  guess.likely_bytes +=
+      blas_workspace_bytes(traits, device_.type()) + scratch_allowance_bytes(site, device_);
   guess.likely_bytes +=
       static_cast<std::int64_t>(rounding_share * static_cast<double>(guess.likely_bytes));
   return guess;
+}
+
+std::int64_t OpForecast::replay_start_up_bytes(const OpTraits& traits) {
+  const std::int64_t bytes = blas_workspace_bytes(traits, device_.type());
+  const std::size_t thread = std::hash<std::thread::id>()(std::this_thread::get_id());
+  return bytes > 0 && replayed_.insert(runtime::mix(traits.hash, thread)).second ? bytes : 0;
 }
 
 std::int64_t OpForecast::learn(const Stat& before, const Stat& after, std::int64_t output_bytes) {

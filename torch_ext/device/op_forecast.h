@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "torch_ext/device/managed_device.h"
 
@@ -14,7 +15,7 @@ class OpForecast {
  public:
   using Stat = c10::CachingAllocator::Stat;
 
-  explicit OpForecast(c10::DeviceType type) : type_(type) {}
+  explicit OpForecast(c10::Device device) : device_(device) {}
 
   /// Call it before each op that is to be measured. See BlockRounding for `rounding_share`.
   OpExpectation expect(const OpSite& site, double rounding_share);
@@ -24,12 +25,16 @@ class OpForecast {
 
   /// Of the last op.
   [[nodiscard]] std::int64_t input_bytes() const { return input_bytes_; }
+  /// cuBLAS may take a workspace for each thread, and replays run on backward's. Each op gets room
+  /// for one the first time that a thread asks.
+  std::int64_t replay_start_up_bytes(const OpTraits& traits);
 
  private:
   void describe(const c10::IValue& argument);
 
-  c10::DeviceType type_;
+  c10::Device device_;
   std::unordered_map<std::uint64_t, OpExpectation> known_ops_;
+  std::unordered_set<std::uint64_t> replayed_;
   /// Of the last op, with its shapes.
   std::uint64_t op_key_ = 0;
   std::int64_t input_bytes_ = 0;

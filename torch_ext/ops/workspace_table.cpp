@@ -40,6 +40,8 @@ constexpr auto kNamesByWorkspaceClass = std::to_array<std::pair<WorkspaceClass, 
     upsample_nearest2d upsample_nearest2d_backward upsample_nearest3d upsample_nearest3d_backward
     upsample_trilinear3d upsample_trilinear3d_backward
   )"}},
+  {WorkspaceClass::kScatter, {" index_add index_copy scatter scatter_add scatter_reduce "}},
+  {WorkspaceClass::kDropoutState, {" _cudnn_init_dropout_state "}},
   {WorkspaceClass::kRnn, {" _cudnn_rnn miopen_rnn "}},
   {WorkspaceClass::kRnnBackward, {" _cudnn_rnn_backward miopen_rnn_backward "}},
 });

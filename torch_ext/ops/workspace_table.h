@@ -14,6 +14,10 @@ enum class WorkspaceClass : std::uint8_t {
   kConvolution,
   /// It may copy its input and its output to another layout.
   kResampling,
+  /// Under deterministic algorithms it sorts its indices, as 64-bit numbers.
+  kScatter,
+  /// cuDNN's generators for an RNN's dropout, whose number follows the card and no argument.
+  kDropoutState,
   /// It allocates all that it needs before it advances its dropout state.
   kRnn,
   /// It changes its reserve, and only then allocates for the weights' gradients.

@@ -53,6 +53,7 @@ class RecordedOp final : public runtime::Kernel {
   void add_clone_output(std::int64_t bytes) { clone_bytes_ = bytes; }
 
   runtime::Buffers replay(std::span<runtime::Buffer* const> inputs) override;
+  std::int64_t start_up_bytes() override { return device_.replay_start_up_bytes(traits_); }
 
  private:
   struct Slot {
