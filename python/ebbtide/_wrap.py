@@ -24,7 +24,7 @@ def wrap(
     link_bandwidth: Amount = None,
     recompute: bool = True,
     plan: PathText | None = None,
-    verify: Verify = "sample",
+    verify: Verify = "all",
     split_ops: bool = True,
     offload_state: bool = True,
     device: torch.device | str | int | None = None,

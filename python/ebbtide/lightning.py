@@ -42,7 +42,7 @@ class MemoryBudget(Callback):
         link_bandwidth: Amount = None,
         recompute: bool = True,
         plan: PathText | None = None,
-        verify: Verify = "sample",
+        verify: Verify = "all",
         split_ops: bool = True,
         offload_state: bool = True,
     ) -> None:
@@ -59,7 +59,7 @@ class MemoryBudget(Callback):
         given = (budget, host_budget, link_bandwidth, plan)
         self._has_options = (
             not (recompute and split_ops and offload_state)
-            or verify != "sample"
+            or verify != "all"
             or any(option is not None for option in given)
         )
         self._scope: _native.Scope | None = None

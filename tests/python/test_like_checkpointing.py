@@ -9,7 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from by_hand import check_against_checkpointing
-from harness import ON_ANY_DEVICE, RECOMPUTE, WIDTH, batch, check, plain_step, tower
+from ebbtide._native import evict_all
+from harness import ON_ANY_DEVICE, RECOMPUTE, WIDTH, batch, check, tower
 from random_programs import Swish
 
 
@@ -99,7 +100,12 @@ def test_a_kernel_that_first_writes_a_few_bytes_late_is_never_passed_over(is_an_
     def step(model, index):
         nonlocal step_index
         step_index = index
-        return plain_step(model)
+        loss = model(batch()).square().mean()
+        if index >= 3 and "forward" in vars(model):
+            # Timings decide the plan, which might keep what is written.
+            evict_all()
+        loss.backward()
+        return [loss]
 
     def make():
         model = tower()

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 
 import ebbtide
 import virtual_device
@@ -106,6 +106,7 @@ def test_with_verification_off_such_a_write_goes_unnoticed():
     assert gradients(model) != gradients(twin)
 
 
+@pytest.mark.needs_values
 @ON_ANY_DEVICE
 def test_biases_that_another_thread_changes_before_each_backward():
     def step(each):
@@ -134,8 +135,8 @@ def is_caught(model):
 
 @WITH_HOST_POINTERS
 @pytest.mark.parametrize("offset_bytes", [0, 4, 50_001, -2])
-def test_all_notices_any_one_byte(offset_bytes):
-    model = learned(writing_tower(), verify="all")
+def test_by_default_any_one_byte_is_noticed(offset_bytes):
+    model = learned(writing_tower())
     model[2].write = lambda x: overwrite(x, offset_bytes % x.nbytes, 1)
     assert is_caught(model)
 
@@ -143,7 +144,7 @@ def test_all_notices_any_one_byte(offset_bytes):
 @WITH_HOST_POINTERS
 @pytest.mark.parametrize("offset_bytes", [0, 1000, 100_000])
 def test_a_sample_notices_any_write_longer_than_its_period_at_once(offset_bytes):
-    model = learned(writing_tower())
+    model = learned(writing_tower(), verify="sample")
     model[2].write = lambda x: overwrite(x, offset_bytes, LINE_BYTES * LINES_PER_PERIOD)
     assert is_caught(model)
 
@@ -151,7 +152,7 @@ def test_a_sample_notices_any_write_longer_than_its_period_at_once(offset_bytes)
 @WITH_HOST_POINTERS
 @pytest.mark.parametrize("offset_bytes", [0, 70_000])
 def test_a_sample_comes_round_to_every_line(offset_bytes):
-    model = learned(writing_tower())
+    model = learned(writing_tower(), verify="sample")
     model[2].write = lambda x: overwrite(x, offset_bytes, 4)
     assert any(is_caught(model) for _ in range(LINES_PER_PERIOD))
 
@@ -169,6 +170,63 @@ def test_an_optimizer_that_steps_inside_backward_never_gets_a_wrong_gradient():
     before = model[1].second.weight.detach().clone()
     assert is_caught(model)
     assert torch.equal(model[1].second.weight, before)
+
+
+@WITH_HOST_POINTERS
+def test_a_hook_that_updates_a_weight_by_hand_never_gets_a_wrong_gradient():
+    model = writing_tower()
+    weight = model[1].second.weight
+
+    def update(_):
+        weight.data.sub_(weight.grad, alpha=0.1)
+
+    weight.register_post_accumulate_grad_hook(update)
+    learned(model)
+    model[2].write = overwrite
+    before = weight.detach().clone()
+    assert is_caught(model)
+    assert torch.equal(weight, before)
+
+
+@WITH_HOST_POINTERS
+@pytest.mark.usefixtures("one_rank")
+def test_no_other_rank_is_ever_sent_a_wrong_gradient():
+    """The others cannot finish backward without this rank's share, so none takes the step."""
+    model, sent = writing_tower(), []
+
+    def all_reduce(weight):
+        torch.ops._c10d_functional.all_reduce(
+            weight.grad, "sum", distributed.group.WORLD.group_name
+        )
+        sent.append(weight)
+
+    first, last = model[0].first.weight, model[-1].second.weight
+    learned(model)
+    for weight in (first, last):
+        weight.register_post_accumulate_grad_hook(all_reduce)
+    model[2].write = overwrite
+    assert is_caught(model)
+    assert all(weight is last for weight in sent)
+
+
+@ON_VIRTUAL
+def test_a_device_that_is_too_full_for_a_checksum_still_checks():
+    def forward_and_evict_with_no_memory():
+        loss = model(batch()).square().mean()
+        virtual_device.configure(op_without_memory="aten::sum")
+        evict_all()
+        virtual_device.configure(op_without_memory="")
+        return loss
+
+    model = ebbtide.wrap(writing_tower(), **tight(RECOMPUTE, 60))
+    for _ in range(2):
+        forward_and_evict_with_no_memory().backward()
+        model.zero_grad()
+    assert ebbtide.stats(model).recomputed_ops > 0
+    assert virtual_device.count("ops without memory") > 0
+    model[2].write = lambda x: overwrite(x, 4, 1)
+    with pytest.raises(RuntimeError, match=MISMATCH):
+        forward_and_evict_with_no_memory().backward()
 
 
 @WITH_HOST_POINTERS
@@ -211,7 +269,8 @@ def visiting_tower():
 
 @ON_VIRTUAL
 def test_a_wrong_tensor_that_the_program_has_got_hold_of_is_not_used_again():
-    model, held = learned(visiting_tower()), []
+    # A sample's checksums fit their table, so none is compared before the end of backward.
+    model, held = learned(visiting_tower(), verify="sample"), []
     assert not any(is_caught(model) for _ in range(2))
     model.zero_grad()
     model[2].write, model[2].in_backward = overwrite, held.append

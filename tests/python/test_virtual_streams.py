@@ -10,6 +10,7 @@ from harness import (
     ACTIVATION_BYTES,
     OFFLOAD,
     RECOMPUTE,
+    ROWS,
     batch,
     check,
     gradients,
@@ -21,16 +22,16 @@ from harness import (
 pytestmark = pytest.mark.devices("virtual")
 
 
-def planned_model(options, function=None):
+def planned_model(options, function=None, rows=ROWS):
     model = ebbtide.wrap(tower(function), **options)
     for _ in range(4):
-        take_step(model)
+        take_step(model, rows)
     return model
 
 
-def take_step(model):
+def take_step(model, rows=ROWS):
     model.zero_grad()
-    plain_step(model)
+    model(batch(rows)).square().mean().backward()
 
 
 @pytest.mark.parametrize("copy_engines", [1, 2])
@@ -97,10 +98,11 @@ def test_a_model_that_is_not_on_the_current_device(mode):
 
 
 def test_a_planned_step_never_pins_and_waits_only_once_to_check_its_replays(mode):
-    model = planned_model(tight(mode))
+    """The budget is large enough for the step's table of checksums."""
+    model = planned_model(tight(mode, 4 * 16), rows=4 * ROWS)
     waits, pins = map(virtual_device.count, ["synchronizations", "pinned allocations"])
     for _ in range(40):
-        take_step(model)
+        take_step(model, 4 * ROWS)
     assert virtual_device.count("synchronizations") == waits + (40 if mode is RECOMPUTE else 0)
     assert virtual_device.count("pinned allocations") == pins
     stats = ebbtide.stats(model)

@@ -25,13 +25,9 @@ ChainSource::~ChainSource() {
   if (save_ != nullptr && !session_->is_inherited()) session_->release(save_, nullptr);
 }
 
-/// Of one cache line in 65, so that the lines do not keep to a few columns.
 std::optional<std::uint64_t> ChainSource::fingerprint() const {
-  constexpr std::int64_t kLineBytes = 64;
-  constexpr std::int64_t kStrideBytes = 65 * kLineBytes;
-  if (!session_->verifies() || bytes_ < kStrideBytes) return std::nullopt;
-  return session_->device().fingerprint_region(
-      *save_->value->buffer, {0, kLineBytes, {{bytes_ / kStrideBytes, kStrideBytes}}});
+  if (!session_->verifies()) return std::nullopt;
+  return session_->device().fingerprint(*save_->value->buffer);
 }
 
 c10::Storage ChainSource::fetch() {

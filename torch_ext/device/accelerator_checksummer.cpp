@@ -32,10 +32,8 @@ at::Tensor view_of(const c10::Storage& storage, c10::ScalarType type, c10::IntAr
 
 class AcceleratorChecksummer final : public runtime::Checksummer {
  public:
-  AcceleratorChecksummer(ManagedDevice& device, std::int64_t budget_bytes, bool sums_all_bytes,
-                         runtime::Warn warn)
+  AcceleratorChecksummer(ManagedDevice& device, std::int64_t budget_bytes, bool sums_all_bytes)
       : device_(device),
-        warn_(std::move(warn)),
         columns_(sums_all_bytes ? kManyColumns : kFewColumns),
         row_bytes_(2 * (columns_ + 1) * kWordBytes),
         first_rows_(std::min(kFirstTableBytes, budget_bytes / kFirstTablesPerBudget) / row_bytes_),
@@ -54,21 +52,16 @@ class AcceleratorChecksummer final : public runtime::Checksummer {
     if (std::ssize(pending_) == table_rows()) finish();
     const c10::OptionalStreamGuard stream(device_.home_stream());
     const BareDispatch bare;
-    // The runtime may be evicting already, so a second attempt is all that can be done.
-    for (int attempt = 0; attempt < 2; ++attempt) {
-      try {
-        const std::int64_t sum_bytes = fill_next_row(storage_of(buffer), sample);
-        ++step_rows_;
-        return pending_.emplace_back(std::make_shared<Hash>(), sum_bytes).first;
-      } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): it warns below.
-      }
+    const c10::Storage storage = storage_of(buffer);
+    try {
+      const std::int64_t sum_bytes =
+          fill_row(table_, std::ssize(pending_) * row_bytes_, storage, sample);
+      ++step_rows_;
+      return pending_.emplace_back(std::make_shared<Hash>(), sum_bytes).first;
+    } catch (const c10::OutOfMemoryError&) {
+      // The runtime may be evicting already, so no room can be made for the reduction.
+      return take_on_host(storage, sample);
     }
-    if (!std::exchange(has_warned_, true)) {
-      warn_(
-          "the device was too full to take a checksum, so a recomputed tensor goes unchecked. "
-          "A smaller budget avoids this.");
-    }
-    return nullptr;
   }
 
   void finish() override {
@@ -98,13 +91,23 @@ class AcceleratorChecksummer final : public runtime::Checksummer {
     while (!pending_.empty() && pending_.back().first.use_count() == 1) pending_.pop_back();
   }
 
+  /// Sums of integers are the same on any device.
+  runtime::Checksum take_on_host(const c10::Storage& storage, Sample sample) {
+    // Checksums are delivered in order.
+    finish();
+    const at::Tensor bytes = TensorView::flat(storage, c10::kByte).cpu();
+    const at::Tensor row = bytes.new_empty(row_bytes_);
+    const std::int64_t sum_bytes = fill_row(row.storage(), 0, bytes.storage(), sample);
+    return std::make_shared<Hash>(XXH3_64bits(row.const_data_ptr(), sum_bytes));
+  }
+
   /// Returns how many bytes of the row it has written.
-  std::int64_t fill_next_row(const c10::Storage& storage, Sample sample) {
+  [[nodiscard]] std::int64_t fill_row(const c10::Storage& table, std::int64_t row_offset_bytes,
+                                      const c10::Storage& storage, Sample sample) const {
     const auto bytes = static_cast<std::int64_t>(storage.nbytes());
-    const std::int64_t row_offset_bytes = std::ssize(pending_) * row_bytes_;
     const auto sum = [&](std::int64_t lines, std::int64_t columns, std::int64_t stride,
                          std::int64_t offset) {
-      at::Tensor sums = view_of(table_, c10::kLong, {columns}, {1}, row_offset_bytes / kWordBytes);
+      at::Tensor sums = view_of(table, c10::kLong, {columns}, {1}, row_offset_bytes / kWordBytes);
       at::sum_out(sums, view_of(storage, c10::kLong, {lines, columns}, {stride, 1}, offset), {0});
       return columns * kWordBytes;
     };
@@ -120,14 +123,13 @@ class AcceleratorChecksummer final : public runtime::Checksummer {
         words == 0 ? 0 : sum(lines, words - (lines - 1) * columns_, columns_, 0);
     const std::int64_t odd_bytes = bytes % kWordBytes;
     if (odd_bytes > 0) {
-      view_of(table_, c10::kByte, {odd_bytes}, {1}, row_offset_bytes + sum_bytes)
+      view_of(table, c10::kByte, {odd_bytes}, {1}, row_offset_bytes + sum_bytes)
           .copy_(view_of(storage, c10::kByte, {odd_bytes}, {1}, bytes - odd_bytes));
     }
     return sum_bytes + odd_bytes;
   }
 
   ManagedDevice& device_;
-  runtime::Warn warn_;
   std::int64_t columns_;
   std::int64_t row_bytes_;
   std::int64_t first_rows_;
@@ -137,17 +139,14 @@ class AcceleratorChecksummer final : public runtime::Checksummer {
   std::vector<std::pair<std::shared_ptr<Hash>, std::int64_t>> pending_;
   /// A step that needs more rows than the table has waits each time that it is full.
   std::int64_t step_rows_ = 0;
-  bool has_warned_ = false;
 };
 
 }  // namespace
 
 std::unique_ptr<runtime::Checksummer> make_accelerator_checksummer(ManagedDevice& device,
                                                                    std::int64_t budget_bytes,
-                                                                   bool sums_all_bytes,
-                                                                   runtime::Warn warn) {
-  return std::make_unique<AcceleratorChecksummer>(device, budget_bytes, sums_all_bytes,
-                                                  std::move(warn));
+                                                                   bool sums_all_bytes) {
+  return std::make_unique<AcceleratorChecksummer>(device, budget_bytes, sums_all_bytes);
 }
 
 }  // namespace ebbtide::torch_ext

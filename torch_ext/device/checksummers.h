@@ -14,7 +14,6 @@ std::unique_ptr<runtime::Checksummer> make_cpu_checksummer();
 /// more columns in it. The device must outlive it.
 std::unique_ptr<runtime::Checksummer> make_accelerator_checksummer(ManagedDevice& device,
                                                                    std::int64_t budget_bytes,
-                                                                   bool sums_all_bytes,
-                                                                   runtime::Warn warn);
+                                                                   bool sums_all_bytes);
 
 }  // namespace ebbtide::torch_ext

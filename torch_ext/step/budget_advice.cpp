@@ -74,7 +74,7 @@ void advise_on_options(const Shortfall& shortfall, std::vector<Advice>& advice) 
   if (!shortfall.limits.recompute) {
     advice.push_back({"recompute=True", bytes_with("")});
   } else {
-    advice.push_back({"verify=\"sample\"", bytes_with(kIsUnverified)});
+    advice.push_back({"verify=\"all\"", bytes_with(kIsUnverified)});
   }
   advice.push_back({"taking off the marks of ebbtide.mark",
                     (shortfall.limits.recompute ? bytes_with(kIsMarked) : 0) +

@@ -206,6 +206,8 @@ class Session : public std::enable_shared_from_this<Session> {
   /// Throws c10::Error if a replay has given other bits: now if that is known, and otherwise as the
   /// running backward ends.
   void after_unpack(const runtime::Value& value);
+  /// Ends the step as a failure and throws c10::Error, if a replay has given other bits.
+  void check_replays(bool may_wait);
   /// For an error in backward, whose traceback may keep the graphs alive while the step is run
   /// again. They then neither keep this step open nor fill the next one's budget.
   void give_up_graphs();
@@ -260,8 +262,6 @@ class Session : public std::enable_shared_from_this<Session> {
   void advise_on_checkpointing(bool is_complete);
   /// Whether the thread's next op is of a pass with no graph, between the calls of an open step.
   [[nodiscard]] bool is_in_pass_without_graph() const;
-  /// Ends the step as a failure and throws c10::Error, if a replay has given other bits.
-  void check_replays(bool may_wait);
   /// Returns whether it has a gradient.
   bool add_weight(const at::Tensor& weight);
   runtime::Value& adopt_foreign(const at::Tensor& tensor);

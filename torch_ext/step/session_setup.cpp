@@ -46,7 +46,7 @@ std::unique_ptr<runtime::Checksummer> make_checksummer(const Settings& settings,
   if (device.torch_device().is_cpu()) return make_cpu_checksummer();
   if (!device.is_accelerator()) return nullptr;
   return make_accelerator_checksummer(device, limits.device_bytes,
-                                      settings.verification == Verification::kAll, warn);
+                                      settings.verification == Verification::kAll);
 }
 
 runtime::PlanningOptions planning_options(const Settings& settings) {

@@ -44,9 +44,9 @@ struct Options {
   /// A plan file. It is followed once the first step has shown that it matches. If it does not,
   /// there is a warning, and a new plan is made.
   std::filesystem::path plan{};
-  /// How much of each recomputed value is compared with the original: "sample", "all" or "off".
+  /// How much of each recomputed value is compared with the original: "all", "sample" or "off".
   /// If they differ, backward throws c10::Error.
-  std::string verify = "sample";
+  std::string verify = "all";
   /// False never runs a chain of ops in pieces, nor moves a tensor that the program still holds.
   /// Either happens only where the budget cannot be kept otherwise.
   bool split_ops = true;
