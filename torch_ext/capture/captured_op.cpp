@@ -10,6 +10,7 @@
 
 #include "runtime/support/scope_exit.h"
 #include "torch_ext/capture/gathered_weights.h"
+#include "torch_ext/capture/retried_saves.h"
 #include "torch_ext/capture/stand_in.h"
 #include "torch_ext/ops/marks.h"
 #include "torch_ext/ops/op_work.h"
@@ -42,6 +43,7 @@ bool covers_its_storage(const at::Tensor& tensor) {
 
 /// Whether an op that has run out of memory has changed nothing but batch norm's statistics.
 bool can_run_again(const OpTraits& traits, const OpTensors& tensors) {
+  if (is_under_dispatch_mode()) return false;
   if (traits.workspace == WorkspaceClass::kRnn) return true;
   const auto writes_more_than_statistics = [](const OpTensors::Place& place) {
     return place.is_written && !place.is_statistic;
@@ -97,6 +99,7 @@ void CapturedOp::run_in_step() {
   runtime::Engine& engine = session_->engine();
   ManagedDevice& device = session_->device();
   OpSite site{invocation_.op, traits_, invocation_.arguments, {}, false, stated_};
+  if (engine.has_unchecked_replays() && cannot_be_taken_back()) session_->check_replays(true);
   if (device.is_accelerator()) {
     is_on_home_stream_ = device.is_on_home_stream();
     // Asking takes a call into the driver. A capture is mostly on a stream of its own, and is
@@ -112,6 +115,15 @@ void CapturedOp::run_in_step() {
   device.note_op(traits_.hash + std::bit_cast<std::uint32_t>(call_.argument_size));
   if (traits_.is_sliceable) sliceable_ = find_sliceable_rows(invocation_, device);
   if (!engine.is_watched() || !run_watched(site)) run_logged(site);
+}
+
+/// It hands gradients to other ranks, or changes a weight.
+bool CapturedOp::cannot_be_taken_back() const {
+  const auto is_trained = [&](const at::Tensor& tensor) {
+    return is_plain(tensor) && session_->holdings().is_trained(identity_of(tensor));
+  };
+  return (!traits_.is_aten && traits_.name.find("c10d") != std::string::npos) ||
+         std::ranges::any_of(tensors_.written, is_trained);
 }
 
 bool CapturedOp::run_watched(const OpSite& site) {
@@ -165,8 +177,9 @@ void CapturedOp::run_logged(OpSite& site) {
     if (!call_.is_foreseen) {
       site.planned_bytes = call_.planned_bytes;
       site.wants_time = call_.wants_time;
-      const OpExpectation expectation = device.expect_op(site);
+      OpExpectation expectation = device.expect_op(site);
       likely_bytes_ = expectation.likely_bytes;
+      expectation.likely_bytes += copied_bytes();
       engine.make_room(expectation);
     }
     if (call_.is_replayable) kernel = record(site);
@@ -189,6 +202,9 @@ void CapturedOp::run_logged(OpSite& site) {
   if (call_.is_backward && has_gradients_)
     session_->reruns().note_op(output_bytes, traits_.is_heavy);
   if (!call_.is_foreseen) result.measured = device.finish_op(output_bytes);
+  // The measurement starts after those copies, and a replay makes its own.
+  if (!call_.is_foreseen && result.measured.rise_bytes)
+    *result.measured.rise_bytes += copied_bytes();
   if (call_.wants_detail) result.detail = detail(output_bytes);
   if (kernel && device.trusts_replay_of(traits_)) {
     kernel->set_running_bytes(result.measured.rise_bytes.value_or(likely_bytes_));
@@ -356,6 +372,19 @@ void CapturedOp::describe_read(const at::Tensor& tensor, const OpTensors::Place&
   }
 }
 
+/// Of the copies that are made of its arguments, such as an RNN's dropout state: those that its
+/// recipe will keep, and those that a second attempt would start from.
+std::int64_t CapturedOp::copied_bytes() const {
+  std::int64_t bytes = 0;
+  for (std::size_t index = 0; call_.is_replayable && index < origins_.size(); ++index) {
+    if (origins_[index].source == Source::kSnapshot)
+      bytes += tensors_.all[index].storage().nbytes();
+  }
+  if (traits_.statistics.empty() || !session_->device().is_accelerator()) return bytes;
+  for (const at::Tensor& statistic : tensors_.written) bytes += element_bytes(statistic);
+  return bytes;
+}
+
 runtime::Pooled<RecordedOp> CapturedOp::record(const OpSite& site) {
   runtime::Pooled<RecordedOp> kernel = session_->record(site, call_.overwritten != nullptr);
   for (std::size_t index = 0; index < origins_.size(); ++index) {
@@ -402,7 +431,9 @@ void CapturedOp::launch(std::optional<RandomState>& random_state, bool is_measur
     }
   }
   bool is_retry = false;
+  RetriedSaves saves;
   device.run_with_retries(traits_, likely_bytes_, [&] {
+    saves.begin_attempt();
     if (std::exchange(is_retry, true)) {
       if (random_state) random_state->rewind();
       const BareDispatch bare;

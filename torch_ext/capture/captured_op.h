@@ -39,6 +39,7 @@ class CapturedOp {
   };
 
   void run_in_step();
+  [[nodiscard]] bool cannot_be_taken_back() const;
   /// Returns false, having done nothing, if the step can no longer be only watched.
   bool run_watched(const OpSite& site);
   void run_logged(OpSite& site);
@@ -56,6 +57,7 @@ class CapturedOp {
   Origin describe_tensor(const at::Tensor& tensor, const OpTensors::Place& place);
   void describe_read(const at::Tensor& tensor, const OpTensors::Place& place, runtime::Value& value,
                      bool is_first_read);
+  [[nodiscard]] std::int64_t copied_bytes() const;
   runtime::Pooled<RecordedOp> record(const OpSite& site);
   void run_kernel();
   void launch(std::optional<RandomState>& random_state, bool is_measured);

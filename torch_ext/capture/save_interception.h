@@ -37,8 +37,8 @@ class ForwardingHooks : public torch::autograd::SavedVariableHooks {
     }(*inner_);
   }
 
- private:
-  Hooks inner_;
+ protected:
+  std::shared_ptr<torch::autograd::SavedVariableHooks> inner_;
 };
 
 }  // namespace ebbtide::torch_ext

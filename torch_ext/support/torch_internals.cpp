@@ -5,6 +5,7 @@
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <dlfcn.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>
@@ -64,6 +65,14 @@ bool is_plain(const at::Tensor& tensor) {
 bool is_plain_dispatch(DispatchKeySet keys) {
   const DispatchKeySet rest = keys - kIncidentalKeys - DispatchKeySet(DispatchKey::BackendSelect);
   return rest.highestFunctionalityKey() <= DispatchKey::Dense;
+}
+
+bool is_under_dispatch_mode() {
+  return c10::impl::dispatch_mode_enabled();
+}
+
+bool has_saved_tensor_hooks() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
 }
 
 bool is_compiling() {

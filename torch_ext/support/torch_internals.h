@@ -38,6 +38,12 @@ class BareDispatch {
 bool is_plain(const at::Tensor& tensor);
 /// No mode or transform is active that could change what an op does or returns.
 bool is_plain_dispatch(c10::DispatchKeySet keys);
+/// A Python mode sees each op. It may count them, as selective checkpointing does.
+bool is_under_dispatch_mode();
+
+/// The user has set hooks for saved tensors, as torch.utils.checkpoint does.
+bool has_saved_tensor_hooks();
+
 /// Dynamo is running ops in order to compile them.
 bool is_compiling();
 /// TorchScript's executor is running, and may have joined ops into one autograd node.
