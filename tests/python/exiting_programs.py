@@ -154,6 +154,8 @@ def daemon_thread_with_a_graph():
 def training_in_an_exit_handler():
     model = trained()
     output = model(numpy_batch())
+    # This runs last, and lets autograd's thread finish. No thread can be started by then.
+    atexit.register(time.sleep, 0.5)
     atexit.register(lambda: kept.append((output.sum().backward(), model(numpy_batch()))))
 
 
@@ -196,6 +198,7 @@ def every_order_of_dropping():
 
 
 def finish():
+    harness.let_autograd_finish()
     print("done")
     sys.exit(0)
 
@@ -206,6 +209,7 @@ if __name__ == "__main__":
         virtual_device.install()
     torch.set_num_threads(1)
     torch.set_default_device(harness.DEVICE)
+    harness.start_libraries()
     gc.freeze()
     PROGRAMS[sys.argv[2]]()
     finish()

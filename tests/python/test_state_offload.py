@@ -17,7 +17,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import ebbtide
 import harness
 import random_scripts
-from harness import ON_ANY_DEVICE, ON_CPU_ONLY, is_capturing, standing_bytes
+from harness import ON_ANY_DEVICE, ON_CPU_ONLY, is_capturing, needing_values, standing_bytes
 from large_models import (
     LAYER_BYTES,
     RUNGS,
@@ -75,7 +75,7 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("rung", ["gradients", "weights"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", needing_values(OPTIMIZERS, "RAdam", "Adafactor"))
 def test_any_optimizer_gives_the_same_bits(name, rung):
     compare(RUNGS[rung], make_optimizer=OPTIMIZERS[name], steps=3)
 
@@ -474,7 +474,41 @@ def test_a_device_that_is_none_is_refused_by_name():
         ebbtide.wrap(nn.Linear(2, 2), device="gpu")
 
 
+@pytest.mark.needs_values
 @pytest.mark.parametrize("first_seed", [0, 10])
 def test_random_scripts(first_seed):
     outcomes = [random_scripts.compare(seed) for seed in range(first_seed, first_seed + 10)]
     assert outcomes.count("moved") >= 5
+
+
+@pytest.fixture
+def _swapping_tensors():
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.usefixtures("_swapping_tensors")
+@pytest.mark.parametrize("share", [6, SMALLEST], ids=["ample", "weights"])
+def test_weights_may_be_swapped_as_they_are_loaded_or_converted(share):
+    def run(options):
+        model, optimizer = start(options)
+        saved = saved_and_loaded(model.state_dict())
+        for change in (lambda: model.load_state_dict(saved), lambda: model.double().float()):
+            usual_step(model, optimizer, 0)
+            change()
+        usual_step(model, optimizer, 1)
+        return all_bits(model, optimizer)
+
+    assert run(options_for(share)) == run(None)
+
+
+@pytest.mark.devices("cuda", "virtual")
+def test_what_else_is_on_the_card_leaves_less_room_for_state():
+    others = torch.empty(8 * WEIGHT_BYTES, dtype=torch.uint8)
+    model, optimizer = start(options_for(RUNGS["state"], host_budget=WEIGHT_BYTES))
+    with pytest.raises(ebbtide.BudgetError, match="a host_budget of"):
+        usual_step(model, optimizer, 0)
+    assert not optimizer.state
+    del model, optimizer
+    assert min(compare(RUNGS["state"]).peak_bytes) > others.nbytes

@@ -4,6 +4,7 @@
 
 #include "runtime/support/scope_exit.h"
 #include "torch_ext/capture/captured_op.h"
+#include "torch_ext/capture/retried_saves.h"
 #include "torch_ext/capture/update_queue.h"
 #include "torch_ext/ops/op_work.h"
 
@@ -106,8 +107,13 @@ void PagedOp::run_outside_step(c10::function_ref<void()> inner) {
       room = device.expect_op({call_.op, traits, call_.arguments, {}, false, nullptr});
     }
     session_->engine().make_room_for_state(room.certain_bytes, room.likely_bytes);
-    if (traits.is_aten && tensors_.written.empty() && !traits.is_random) {
-      device.run_with_retries(traits, room.likely_bytes, inner);
+    if (traits.is_aten && tensors_.written.empty() && !traits.is_random &&
+        !is_under_dispatch_mode()) {
+      RetriedSaves saves;
+      device.run_with_retries(traits, room.likely_bytes, [&] {
+        saves.begin_attempt();
+        inner();
+      });
     } else {
       if (room.likely_bytes > 0 && session_->engine().has_room(room.likely_bytes)) {
         device.try_to_cache(room.likely_bytes);

@@ -1,13 +1,9 @@
 #include "torch_ext/state/paged_storage.h"
 
 #include <ATen/MapAllocator.h>
-#include <c10/core/alignment.h>
-#include <c10/core/impl/COW.h>
 
 #include <algorithm>
-#include <atomic>
-#include <mutex>
-#include <unordered_set>
+#include <cstring>
 #include <utility>
 
 #include "torch_ext/device/absent_storage.h"
@@ -16,25 +12,6 @@
 
 namespace ebbtide::torch_ext {
 namespace {
-
-/// Two runtimes must not move one storage.
-struct PagedIdentities {
-  std::mutex mutex;
-  std::unordered_set<const void*> all;
-  std::atomic<bool> is_empty = true;
-};
-
-/// Never destroyed.
-PagedIdentities& paged_identities() {
-  static auto* const identities = new PagedIdentities;
-  return *identities;
-}
-
-bool is_taken(const c10::Storage& storage) {
-  if (paged_identities().is_empty) return false;
-  const std::lock_guard lock(paged_identities().mutex);
-  return paged_identities().all.contains(storage.unsafeGetStorageImpl());
-}
 
 /// Torch knows such memory by its deleter, so that must stay.
 bool is_shared_memory(const c10::DataPtr& data) {
@@ -68,15 +45,18 @@ void own_if_loaded(const c10::Storage& storage, std::size_t callers_references) 
   impl.set_resizable(true);
 }
 
-PagedStorage::PagedStorage(const c10::Storage& storage, c10::VariableVersion version)
-    : weak_(storage.getWeakStorageImpl()),
+PagedStorage::PagedStorage(const c10::Storage& storage, c10::VariableVersion version,
+                           ManagedDevice& device)
+    : device_(device),
+      weak_(storage.getWeakStorageImpl()),
       bytes_(static_cast<std::int64_t>(storage.nbytes())),
       context_(data().get_context()),
       version_(std::move(version)),
-      is_borrowed_(is_outside_torch(storage)) {
-  if (is_borrowed_ && !is_at_home(storage)) {
+      outside_(OutsideUse::claim(identity(), device.home_stream())) {
+  if (is_outside_torch(storage) && !is_at_home(storage)) {
     const auto owner = std::make_shared<c10::DataPtr>();
     *owner = exchange_data(pointer_to_home({owner, data().get()}, storage.device()));
+    device.recount();
   }
   if (!is_at_home(storage)) {
     held_ = storage;
@@ -84,27 +64,23 @@ PagedStorage::PagedStorage(const c10::Storage& storage, c10::VariableVersion ver
   }
   after_op();
   watch_pointer(*storage.unsafeGetStorageImpl());
-  const std::lock_guard lock(paged_identities().mutex);
-  paged_identities().all.insert(identity());
-  paged_identities().is_empty = false;
 }
 
 PagedStorage::~PagedStorage() {
   if (const auto storage = weak_.lock()) stop_watching_pointer(*storage);
-  const std::lock_guard lock(paged_identities().mutex);
-  paged_identities().all.erase(identity());
-  paged_identities().is_empty = paged_identities().all.empty();
+  OutsideUse::unclaim(identity());
 }
 
 bool PagedStorage::is_possible(const c10::Storage& storage) {
+  // Memory that is shared with other processes, or copied on write, has a context of its own.
   const c10::DataPtr& data = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  const bool is_torchs_own =
-      storage.resizable() && takes_device_memory(storage) && !c10::impl::cow::is_cow_data_ptr(data);
-  return (is_torchs_own || is_outside_torch(storage) || is_at_home(storage)) && !is_taken(storage);
+  const bool is_torchs_own = storage.resizable() && data.get() == data.get_context();
+  return (is_torchs_own || is_outside_torch(storage) || is_at_home(storage)) &&
+         !OutsideUse::is_claimed(storage.unsafeGetStorageImpl());
 }
 
 bool PagedStorage::is_paged(const c10::Storage& storage) {
-  return is_at_home(storage) || is_taken(storage);
+  return is_at_home(storage) || OutsideUse::is_claimed(storage.unsafeGetStorageImpl());
 }
 
 c10::DataPtr& PagedStorage::data() const {
@@ -120,29 +96,27 @@ c10::DataPtr PagedStorage::exchange_data(c10::DataPtr other) {
   return old;
 }
 
-runtime::HostBlock PagedStorage::home_block() const {
-  return {{static_cast<std::byte*>(home_.get()), static_cast<std::size_t>(bytes_)}};
+runtime::HostBlock PagedStorage::block_at(void* start) const {
+  return {{static_cast<std::byte*>(start), static_cast<std::size_t>(bytes_)}};
 }
 
-std::int64_t PagedStorage::padding_bytes() const {
-  return is_borrowed_ ? static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(data().get()) %
-                                                  c10::gAlignment)
-                      : 0;
+bool PagedStorage::has_fixed_pointer() const {
+  return !device_.is_accelerator() && (!held_ || copy_target_);
 }
 
 bool PagedStorage::is_lost() const {
   const c10::StorageImpl& storage = *weak_._unsafe_get_target();
   if (held_ ? owner_count(storage, weak_.use_count()) == 1 : weak_.expired()) return true;
   return data().get_context() != context_ || std::cmp_not_equal(storage.nbytes(), bytes_) ||
-         (held_ && !arriving_ && !is_borrowed_ && !storage.resizable());
+         (!has_fixed_pointer() && !storage.resizable());
 }
 
 bool PagedStorage::is_lent() const {
   return was_lent_ && std::ranges::any_of(aliases_, has_second_holder);
 }
 
-bool PagedStorage::is_exported() const {
-  return is_lent() || (!is_borrowed_ && !weak_._unsafe_get_target()->resizable());
+void PagedStorage::drop_weak_reference(const at::Tensor& alias) {
+  std::erase(aliases_, WeakTensor(alias.getIntrusivePtr()));
 }
 
 void PagedStorage::note_alias(const at::Tensor& alias) {
@@ -155,14 +129,14 @@ void PagedStorage::start_fetch(c10::Storage target, runtime::TransferBackend& tr
   if (!storage) return;
   home_ = home_of(storage);
   try {
-    copy_ = transfer.copy_in(
-        static_cast<std::byte*>(target.mutable_data()) + target.nbytes() - bytes_, home_block());
+    copy_ = transfer.copy_in(target.mutable_data(), block_at(home_.get()));
   } catch (...) {
     home_.reset();
     throw;
   }
   held_ = std::move(storage);
-  arriving_ = std::move(target);
+  copy_target_ = std::move(target);
+  is_arriving_ = true;
 }
 
 void PagedStorage::finish_fetch() {
@@ -172,23 +146,28 @@ void PagedStorage::finish_fetch() {
     cancel_fetch();
     throw;
   }
-  const c10::Storage target = std::exchange(arriving_, {});
-  c10::DataPtr memory = target.set_data_ptr({nullptr, target.device()});
-  void* const start = static_cast<std::byte*>(memory.get()) + target.nbytes() - bytes_;
-  const c10::DeleterFnPtr deleter = memory.get_deleter();
-  exchange_data({start, memory.release_context(), deleter, target.device()});
+  is_arriving_ = false;
+  if (has_fixed_pointer()) return;
+  const auto move = [&] {
+    const c10::Storage target = std::exchange(copy_target_, {});
+    exchange_data(target.set_data_ptr({nullptr, target.device()}));
+  };
+  if (!outside_->move_if_unused(device_.home_stream(), move)) cancel_fetch();
 }
 
 void PagedStorage::cancel_fetch() {
   copy_.reset();
-  arriving_ = {};
+  is_arriving_ = false;
+  copy_target_ = {};
   home_.reset();
   held_ = {};
 }
 
 void PagedStorage::start_write_back(Home home, runtime::TransferBackend& transfer) {
   if (!home_) home_ = std::move(home);
-  copy_ = transfer.copy_out(data().get(), home_block());
+  // With a fixed pointer the home has the current bytes, so the copy goes the other way.
+  auto* const target = has_fixed_pointer() ? copy_target_.mutable_data() : home_.get();
+  copy_ = transfer.copy_out(data().get(), block_at(target));
   is_dirty_ = false;
 }
 
@@ -199,10 +178,17 @@ void PagedStorage::finish_write_back() {
   is_dirty_ = false;
 }
 
-c10::DataPtr PagedStorage::leave() {
-  c10::DataPtr memory = exchange_data(pointer_to_home(std::move(home_), held_.device()));
-  held_ = {};
-  return memory;
+bool PagedStorage::leave() {
+  c10::DataPtr freed_after_the_move;
+  const auto move = [&] {
+    // Torch 2.11 would not have told of a write through a pointer since the copy began.
+    if (!kNoticesPointers && !device_.is_accelerator())
+      std::memcpy(home_.get(), data().get(), bytes_);
+    freed_after_the_move = exchange_data(pointer_to_home(home_, held_.device()));
+  };
+  if (!has_fixed_pointer() && !outside_->move_if_unused(device_.home_stream(), move)) return false;
+  cancel_fetch();
+  return true;
 }
 
 void PagedStorage::give_up_home() {
@@ -212,7 +198,7 @@ void PagedStorage::give_up_home() {
 
 void PagedStorage::before_write() {
   if (!held_) return;
-  if (arriving_) return cancel_fetch();
+  if (is_arriving_) return cancel_fetch();
   copy_.reset();
   is_dirty_ = true;
 }
@@ -224,12 +210,15 @@ void PagedStorage::after_op() {
 bool PagedStorage::notice_raw_access() {
   const auto storage = weak_.lock();
   if (!storage) return false;
-  const bool is_pointer_taken = kNoticesPointers && !is_pointer_untaken(*storage);
-  if (is_pointer_taken) watch_pointer(*storage);
+  const OutsideUse::News news = outside_->take_news();
+  if (news.is_unordered) device_.synchronize();
+  const bool has_hook_run = kNoticesPointers && !is_pointer_untaken(*storage);
+  if (has_hook_run) watch_pointer(*storage);
+  const bool is_pointer_taken = (has_hook_run || news.is_pointer_taken) && !has_fixed_pointer();
   // Whoever had it lent may have written it.
   const bool was_lent = was_lent_;
   was_lent_ = (was_lent || is_pointer_taken) && std::ranges::any_of(aliases_, has_second_holder);
-  if (is_pointer_taken || was_lent ||
+  if (is_pointer_taken || was_lent || news.is_written ||
       (version_.enabled() && version_.current_version() != known_version_)) {
     after_op();
     before_write();

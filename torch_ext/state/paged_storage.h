@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "torch_ext/device/managed_device.h"
+#include "torch_ext/state/outside_use.h"
 #include "torch_ext/state/state_homes.h"
 
 namespace ebbtide::torch_ext {
@@ -16,10 +17,14 @@ void own_if_loaded(const c10::Storage& storage, std::size_t callers_references);
 /// A storage of the program's whose bytes move between the device and a home on the host. At every
 /// moment, and after any failure, it points at bytes that are whole and current. So a reader that
 /// Ebbtide does not see needs nothing from it.
+///
+/// On the CPU, any thread can keep a pointer and read through it, as safetensors does. So there a
+/// storage moves once, and then points at its home for good. The device's memory is still allocated
+/// and the copies still run, since the CPU only simulates a card.
 class PagedStorage {
  public:
   /// `version` tells of writes by other threads. It may be disabled.
-  PagedStorage(const c10::Storage& storage, c10::VariableVersion version);
+  PagedStorage(const c10::Storage& storage, c10::VariableVersion version, ManagedDevice& device);
   PagedStorage(const PagedStorage&) = delete;
   PagedStorage& operator=(const PagedStorage&) = delete;
   ~PagedStorage();
@@ -33,7 +38,7 @@ class PagedStorage {
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
   /// It takes device memory: it is there, or on its way. The storage is kept alive meanwhile.
   [[nodiscard]] bool is_on_device() const { return static_cast<bool>(held_); }
-  [[nodiscard]] bool is_arriving() const { return static_cast<bool>(arriving_); }
+  [[nodiscard]] bool is_arriving() const { return is_arriving_; }
   [[nodiscard]] bool has_home() const { return home_ != nullptr; }
   /// Its home is out of date, and no copy is under way to mend that.
   [[nodiscard]] bool is_dirty() const { return is_dirty_; }
@@ -41,32 +46,32 @@ class PagedStorage {
   [[nodiscard]] bool is_lost() const;
   /// DLPack, or the like, has the pointer of an alias, so it stays where it is.
   [[nodiscard]] bool is_lent() const;
-  /// That, or NumPy looks at its home.
-  [[nodiscard]] bool is_exported() const;
-  /// Its home is the memory that it came with, which others may look at between steps.
-  [[nodiscard]] bool is_borrowed() const { return is_borrowed_; }
-  /// While it is away: what its device memory needs before it, to be aligned as its home is. A
-  /// kernel's bits can depend on that.
-  [[nodiscard]] std::int64_t padding_bytes() const;
+  /// It points at its home, on the CPU, and always will.
+  [[nodiscard]] bool has_fixed_pointer() const;
   /// The storage that has its device memory.
-  [[nodiscard]] const c10::Storage& device_storage() const { return arriving_ ? arriving_ : held_; }
+  [[nodiscard]] const c10::Storage& device_storage() const {
+    return copy_target_ ? copy_target_ : held_;
+  }
 
   // The four that start or end a copy throw std::runtime_error if that fails.
 
-  /// Starts the copy into `target`, which is new and of its size with the padding.
+  /// Starts the copy into `target`, which is new and of its size.
   void start_fetch(c10::Storage target, runtime::TransferBackend& transfer);
+  /// It stays at home after all if another thread is using it there.
   void finish_fetch();
   void cancel_fetch();
   /// Starts the copy to its home. It takes `home` only if it has none.
   void start_write_back(Home home, runtime::TransferBackend& transfer);
   void finish_write_back();
-  /// It must be clean. Returns its device memory.
-  c10::DataPtr leave();
+  /// It must be clean. Returns false, and stays, if another thread has used it meanwhile.
+  bool leave();
+  void wait_for_outside_ops() { outside_->wait_for_ops(); }
   void give_up_home();
 
   /// A tensor that needs gradients is detached before it is exported, and the export holds the
   /// alias.
   void note_alias(const at::Tensor& alias);
+  void drop_weak_reference(const at::Tensor& alias);
   /// An op is about to write it.
   void before_write();
   /// Afterwards, what ops have done with it counts as seen.
@@ -77,18 +82,21 @@ class PagedStorage {
 
  private:
   [[nodiscard]] c10::DataPtr& data() const;
-  [[nodiscard]] runtime::HostBlock home_block() const;
+  [[nodiscard]] runtime::HostBlock block_at(void* start) const;
   c10::DataPtr exchange_data(c10::DataPtr other);
 
+  ManagedDevice& device_;
   WeakStorage weak_;
   c10::Storage held_;
-  c10::Storage arriving_;
+  /// Device memory that has been fetched into, and that the storage does not point at.
+  c10::Storage copy_target_;
+  bool is_arriving_ = false;
   std::int64_t bytes_;
   /// Of the pointer that the storage should have.
   const void* context_;
   c10::VariableVersion version_;
   std::uint32_t known_version_ = 0;
-  bool is_borrowed_;
+  std::shared_ptr<OutsideUse> outside_;
   std::vector<WeakTensor> aliases_;
   /// An alias had a second holder when its pointer was last taken.
   bool was_lent_ = false;

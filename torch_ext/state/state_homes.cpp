@@ -7,11 +7,11 @@
 namespace ebbtide::torch_ext {
 
 void StateHomes::set_aside(std::int64_t bytes) {
-  activations_.lower_budget(budget_bytes_ - std::max(bytes, pool_.slab_bytes()));
+  activations_.lower_budget(budget_bytes_ - std::max(bytes, pool_.slab_bytes() - extra_bytes_));
 }
 
 Home StateHomes::allocate(std::int64_t bytes) {
-  pool_.lower_budget(budget_bytes_ - activations_.slab_bytes());
+  pool_.lower_budget(budget_bytes_ + extra_bytes_ - activations_.slab_bytes());
   Home home = allocate_in(pool_, bytes);
   set_aside(0);
   return home ? home : allocate_in(activations_, bytes);

@@ -14,12 +14,14 @@ using Home = std::shared_ptr<void>;
 /// has slabs of its own, which those cannot break up.
 class StateHomes {
  public:
+  /// Homes may take `extra_bytes` beyond the budget.
   StateHomes(runtime::TransferBackend& transfer, runtime::HostPool& activations,
-             std::int64_t budget_bytes, runtime::Warn warn)
+             std::int64_t budget_bytes, std::int64_t extra_bytes, runtime::Warn warn)
       : transfer_(transfer),
         activations_(activations),
         budget_bytes_(budget_bytes),
-        pool_(transfer, budget_bytes, std::move(warn)) {}
+        extra_bytes_(extra_bytes),
+        pool_(transfer, budget_bytes + extra_bytes, std::move(warn)) {}
 
   /// Each home keeps the owner alive, which must own this, the back end and the other pool.
   void set_owner(std::weak_ptr<void> owner) { owner_ = std::move(owner); }
@@ -36,6 +38,7 @@ class StateHomes {
   runtime::TransferBackend& transfer_;
   runtime::HostPool& activations_;
   std::int64_t budget_bytes_;
+  std::int64_t extra_bytes_;
   runtime::HostPool pool_;
   std::weak_ptr<void> owner_;
   bool was_refused_ = false;

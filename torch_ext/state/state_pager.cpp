@@ -5,6 +5,8 @@
 #include <tuple>
 
 #include "runtime/support/scope_exit.h"
+#include "torch_ext/support/host_language.h"
+#include "torch_ext/support/storage_guards.h"
 #include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -70,7 +72,8 @@ void StatePager::Lease::before_write(const at::Tensor& operand) {
 
 void StatePager::start(Surroundings surroundings) {
   around_ = std::make_unique<Surroundings>(std::move(surroundings));
-  threads_.emplace();
+  observer_.emplace();
+  if (!kNoticesPointers && around_->device.is_accelerator()) host_language().report_pointers();
 }
 
 void StatePager::stop() {
@@ -78,7 +81,7 @@ void StatePager::stop() {
   while (!entries_.empty()) erase(*entries_.begin()->second);
   window_bytes_ = around_->margin_bytes = 0;
   update_reservation();
-  threads_.reset();
+  observer_.reset();
 }
 
 StatePager::Entry* StatePager::find(const void* identity) const {
@@ -93,11 +96,10 @@ bool StatePager::add(const c10::Storage& storage, StateKind kind,
     erase(*std::exchange(entry, nullptr));
   if (entry == nullptr) {
     if (!PagedStorage::is_possible(storage)) return false;
-    const auto added = std::make_shared<Entry>(storage, version);
+    const auto added = std::make_shared<Entry>(storage, version, around_->device);
     entry = entries_.emplace(added->identity(), added).first->second.get();
     entry->key = last_key_ += 2;
     entry->used_tick = tick_;
-    if (entry->is_borrowed()) around_->device.recount();
     // Another stream may be writing it still, and may own its memory.
     entry->is_on_other_stream = !around_->device.is_on_home_stream();
     around_->device.take_in(storage);
@@ -164,7 +166,7 @@ void StatePager::remove(const void* identity) {
 
 void StatePager::send_home(const void* identity) {
   Entry* entry = find(identity);
-  if (entry == nullptr || entry->pins > 0 || !entry->is_on_device()) return;
+  if (entry == nullptr || entry->pins > 0 || entry->has_fixed_pointer()) return;
   if (entry->is_lost()) return erase(*entry);
   notice_raw_access(*entry);
   if (entry->is_on_device() && !entry->is_lent()) evict(*entry);
@@ -186,6 +188,15 @@ bool StatePager::notice_raw_access(Entry& entry) {
 
 void StatePager::note_alias(const at::Tensor& alias) {
   if (Entry* entry = find(identity_of(alias))) entry->note_alias(alias);
+}
+
+void StatePager::drop_weak_reference(const at::Tensor& alias) {
+  if (Entry* entry = find(identity_of(alias))) entry->drop_weak_reference(alias);
+}
+
+bool StatePager::is_held_up() const {
+  return std::ranges::any_of(on_device_,
+                             [&](const Entry* entry) { return entry->raw_until_tick > tick_; });
 }
 
 /// An op on a tensor subclass runs others on what that wraps, which nothing here gets to see.
@@ -226,7 +237,7 @@ void StatePager::fetch(c10::ArrayRef<Entry*> entries, std::int64_t more_bytes) {
     notice_raw_access(*entry);
     entry->raw_until_tick = 0;
     stay(*entry);
-    if (!entry->is_on_device() && !entry->is_exported()) missing_bytes += entry->bytes();
+    if (!entry->is_on_device() && !entry->is_lent()) missing_bytes += entry->bytes();
   }
   evict_down_to(window_bytes_ - missing_bytes, true);
   {
@@ -240,7 +251,7 @@ void StatePager::fetch(c10::ArrayRef<Entry*> entries, std::int64_t more_bytes) {
     const bool has_room =
         missing_bytes == 0 || counted_bytes() == window_bytes_ || around_->make_room(more_bytes);
     for (Entry* entry : entries) {
-      if (!has_room || entry->is_on_device() || entry->is_exported() || entry->is_lost()) continue;
+      if (!has_room || entry->is_on_device() || entry->is_lent() || entry->is_lost()) continue;
       claimed_bytes_ -= entry->bytes();
       start_fetch(*entry);
     }
@@ -264,7 +275,7 @@ bool StatePager::start_fetch(Entry& entry) {
       if (!target) update_reservation();
     });
     try {
-      target = storage_of(*device.allocate(entry.bytes() + entry.padding_bytes()));
+      target = storage_of(*device.allocate(entry.bytes()));
     } catch (const c10::OutOfMemoryError&) {
       return false;
     }
@@ -288,8 +299,8 @@ Home StatePager::find_home(const Entry& entry) {
   for (const bool must_be_dirty : {true, false}) {
     for (Entry* other : on_device_) {
       if (home) return home;
-      if (!other->has_home() || other->is_borrowed() || other->is_arriving() || other->is_leaving ||
-          (must_be_dirty && !other->is_dirty())) {
+      if (!other->has_home() || other->has_fixed_pointer() || other->is_arriving() ||
+          other->is_leaving || (must_be_dirty && !other->is_dirty())) {
         continue;
       }
       other->give_up_home();
@@ -320,12 +331,12 @@ void StatePager::stay(Entry& entry) {
 }
 
 bool StatePager::evict(Entry& entry) {
-  if (entry.is_arriving()) {
-    entry.cancel_fetch();
-  } else if (start_leaving(entry) && try_copy(entry, [&] { entry.finish_write_back(); })) {
-    retired_.push_back(entry.leave());
-    if (OtherThreads::wait_for_running_ops()) retired_.clear();
-  } else {
+  entry.wait_for_outside_ops();
+  notice_raw_access(entry);
+  if (entry.is_arriving()) entry.cancel_fetch();
+  if (entry.is_on_device() &&
+      !(start_leaving(entry) && try_copy(entry, [&] { entry.finish_write_back(); }) &&
+        entry.leave())) {
     stay(entry);
     // Others get their turn.
     entry.raw_until_tick = tick_ + 1;
@@ -397,7 +408,7 @@ void StatePager::look_ahead() {
     const auto found = by_key_.find(key);
     if (found == by_key_.end()) continue;
     Entry& entry = *found->second;
-    if (entry.is_lost() || entry.is_exported() || !is_free_to_move(entry)) continue;
+    if (entry.is_lost() || entry.is_lent() || !is_free_to_move(entry)) continue;
     if (!evict_down_to(window_bytes_ - entry.bytes(), false) || !start_fetch(entry)) break;
   }
   std::int64_t spare_bytes = window_bytes_ - device_bytes_;
@@ -431,7 +442,7 @@ std::int64_t StatePager::fetch_all(std::int64_t room_bytes) {
     notice_raw_access(*entry);
   }
   for (const auto& entry : all) {
-    const bool is_due = !entry->is_on_device() && !entry->is_lost() && !entry->is_exported();
+    const bool is_due = !entry->is_on_device() && !entry->is_lost() && !entry->is_lent();
     if (is_due && entry->bytes() <= room_bytes && start_fetch(*entry)) room_bytes -= entry->bytes();
     finish_fetch(*entry);
   }
@@ -479,12 +490,6 @@ void StatePager::forget_pointers() {
     }
     notice_raw_access(*entry);
     entry->raw_until_tick = 0;
-  }
-}
-
-void StatePager::return_borrowed() {
-  for (Entry* entry : std::vector(on_device_)) {
-    if (entry->is_borrowed()) send_home(entry->identity());
   }
 }
 

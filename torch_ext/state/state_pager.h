@@ -13,7 +13,6 @@
 #include "planner/state_window.h"
 #include "torch_ext/state/paged_storage.h"
 #include "torch_ext/state/use_order.h"
-#include "torch_ext/support/other_threads.h"
 
 namespace ebbtide::torch_ext {
 
@@ -88,6 +87,7 @@ class StatePager {
   void remove(const void* identity);
   /// See PagedStorage::note_alias.
   void note_alias(const at::Tensor& alias);
+  void drop_weak_reference(const at::Tensor& alias);
   /// For an export to NumPy, which must point at memory that lasts.
   void send_home(const void* identity);
   /// Fetches all that fits in this much more memory, weights first. Returns what is still away.
@@ -114,14 +114,14 @@ class StatePager {
   void expect_raw_writes();
   /// While this is set, no copy outlasts the op that started it, and what is fetched is dirty.
   void set_is_cautious(bool is_cautious) { is_cautious_ = is_cautious; }
-  /// Sends home all that PagedStorage::is_borrowed.
-  void return_borrowed();
   /// Ends all copies, and calls forget_pointers().
   void settle();
 
   /// Either way, since begin_step().
   [[nodiscard]] std::int64_t moved_bytes() const { return moved_bytes_; }
   [[nodiscard]] std::int64_t away_bytes() const;
+  /// Some state cannot leave just now, because other code is using it.
+  [[nodiscard]] bool is_held_up() const;
   /// Some state could not leave, since begin_step(), for want of host memory.
   [[nodiscard]] bool has_lacked_host_memory() const { return has_lacked_host_memory_; }
 
@@ -168,15 +168,13 @@ class StatePager {
 
   /// Null until it starts.
   std::unique_ptr<Surroundings> around_;
-  std::optional<OtherThreads> threads_;
+  std::optional<OutsideUse::Observer> observer_;
   Lease* lease_ = nullptr;
   std::unordered_map<const void*, std::shared_ptr<Entry>> entries_;
   std::unordered_map<StateKey, Entry*> by_key_;
   std::vector<Entry*> on_device_;
   /// Clean, or being written back, and next to be evicted. The oldest copy comes first.
   std::deque<Entry*> leaving_;
-  /// Memory that an op of another thread may still be reading.
-  std::vector<c10::DataPtr> retired_;
   UseOrder order_;
   planner::StatePipeline pipeline_;
   StateKey last_key_ = 0;

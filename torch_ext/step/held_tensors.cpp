@@ -36,6 +36,10 @@ void HeldTensors::note_detached(const at::Tensor& alias) {
   if (threads_) detached_.emplace_back(alias.getIntrusivePtr());
 }
 
+void HeldTensors::drop_weak_reference(const at::Tensor& alias) {
+  std::erase(detached_, WeakTensor(alias.getIntrusivePtr()));
+}
+
 bool HeldTensors::has_exported_alias(const c10::Storage& storage) const {
   // A read-only export goes unnoticed in any torch, but shows as a reference beside the program's.
   constexpr std::size_t kMostReferences = kNoticesPointers ? 1 : 0;

@@ -35,6 +35,7 @@ class HeldTensors {
   /// A tensor that needs gradients is detached before it is exported, and the export holds the
   /// alias.
   void note_detached(const at::Tensor& alias);
+  void drop_weak_reference(const at::Tensor& alias);
   /// See runtime::MoveOut.
   runtime::BufferPtr move_out(runtime::Value& value, std::shared_ptr<Session> session);
   /// None of the step's storages is moved from now on.

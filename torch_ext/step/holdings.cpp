@@ -75,6 +75,14 @@ Holdings::Charge Holdings::add_weight(const at::Tensor& weight) {
   return charge;
 }
 
+void Holdings::drop_weak_reference(const at::Tensor& weight) {
+  for (auto& entry : weights_) {
+    if (entry.second.tensor._unsafe_get_target() == weight.unsafeGetTensorImpl()) {
+      entry.second.tensor.reset();
+    }
+  }
+}
+
 std::vector<at::Tensor> Holdings::weights() const {
   std::map<std::int64_t, at::Tensor> by_number;
   for (const auto& [identity, weight] : weights_) {

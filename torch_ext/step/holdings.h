@@ -75,6 +75,15 @@ class Holdings {
   }
 
   [[nodiscard]] bool is_weight(const void* identity) const { return weights_.contains(identity); }
+  [[nodiscard]] bool has(const at::Tensor& weight) const {
+    return manages(weight) && is_weight(identity_of(weight));
+  }
+  [[nodiscard]] bool is_trained(const void* identity) const {
+    const auto found = weights_.find(identity);
+    return found != weights_.end() && found->second.is_trained;
+  }
+  /// It forgets the tensor until it is added again, but not its storage.
+  void drop_weak_reference(const at::Tensor& weight);
   [[nodiscard]] Totals totals() const;
   /// In the order in which they were first added.
   [[nodiscard]] std::vector<at::Tensor> weights() const;

@@ -37,7 +37,10 @@ StateOffload::StateOffload(ManagedDevice& device, runtime::Engine& engine, Holdi
       limits_(limits),
       mode_(transfer == nullptr ? Mode::kForbidden : Mode::kOff) {
   if (transfer == nullptr) return;
-  homes_ = std::make_unique<StateHomes>(*transfer, *engine.host_pool(), limits.host_bytes, warn);
+  // On the CPU, what is on the device cannot give its home to another tensor, as it can on a card.
+  const std::int64_t extra_bytes = device.is_accelerator() ? 0 : limits.device_bytes;
+  homes_ = std::make_unique<StateHomes>(*transfer, *engine.host_pool(), limits.host_bytes,
+                                        extra_bytes, warn);
 }
 
 void StateOffload::set_owner(std::weak_ptr<void> owner) {
@@ -65,31 +68,49 @@ bool StateOffload::is_own_gradient(const at::Tensor& gradient) const {
   return value == nullptr || value->placement != planner::Placement::kDevice;
 }
 
-planner::StateSizes StateOffload::sizes() const {
-  planner::StateSizes sizes = holdings_.totals();
-  sizes.weight_bytes = std::max(sizes.weight_bytes, loading_bytes_);
-  std::int64_t candidate_bytes = 0;
+std::int64_t StateOffload::candidate_bytes() const {
+  std::int64_t bytes = 0;
   for (const auto& [identity, weak] : candidates_) {
     const auto storage = weak.lock();
     if (storage && loading_bytes_ == 0 && !holdings_.is_weight(identity)) {
-      candidate_bytes += static_cast<std::int64_t>(storage->nbytes());
+      bytes += static_cast<std::int64_t>(storage->nbytes());
     }
   }
+  return bytes;
+}
+
+planner::StateSizes StateOffload::sizes() const {
+  planner::StateSizes sizes = holdings_.totals();
+  sizes.weight_bytes = std::max(sizes.weight_bytes, loading_bytes_);
   sizes.optimizer_bytes =
-      std::max({sizes.optimizer_bytes, foreseen_optimizer_bytes_, candidate_bytes});
+      std::max({sizes.optimizer_bytes, foreseen_optimizer_bytes_, candidate_bytes()});
   return sizes;
+}
+
+std::int64_t StateOffload::own_bytes() const {
+  return std::max<std::int64_t>(engine_.aim_bytes() - other_bytes_, 0);
+}
+
+/// Call it between steps, once the holdings are known.
+void StateOffload::measure_other_memory() {
+  if (is_on() || !device_.is_accelerator()) return;
+  std::int64_t state_bytes = holdings_.totals().weight_bytes + holdings_.totals().optimizer_bytes;
+  for (const at::Tensor& weight : holdings_.weights()) {
+    if (weight.is_leaf() && holdings_.manages(weight.grad())) state_bytes += weight.grad().nbytes();
+  }
+  other_bytes_ = std::max<std::int64_t>(device_.used_bytes() - state_bytes - candidate_bytes(), 0);
 }
 
 bool StateOffload::has_host_room() const {
   const std::int64_t window_bytes =
-      is_on() ? standing_window_bytes_ : planner::largest_window_bytes(engine_.aim_bytes());
+      is_on() ? standing_window_bytes_ : planner::largest_window_bytes(own_bytes());
   return planner::least_host_bytes(sizes(), window_bytes) <= limits_.host_bytes;
 }
 
 std::int64_t StateOffload::needed_host_bytes() const {
   if (!is_allowed() || !(has_lacked_host_memory_ || pager_.has_lacked_host_memory())) return 0;
   // How far the window will shrink is not known, so this is for the smallest.
-  return planner::ample_host_bytes(sizes(), planner::window_bytes_for(0, engine_.aim_bytes()));
+  return planner::ample_host_bytes(sizes(), planner::window_bytes_for(0, own_bytes()));
 }
 
 bool StateOffload::may_be_needed_for(c10::ArrayRef<at::Tensor> weights) const {
@@ -99,7 +120,7 @@ bool StateOffload::may_be_needed_for(c10::ArrayRef<at::Tensor> weights) const {
     bytes += static_cast<std::int64_t>(weight.nbytes()) *
              (weight.requires_grad() ? 2 + kUsualStatesPerWeight : 1);
   }
-  return is_allowed() && bytes > limits_.device_bytes;
+  return is_allowed() && bytes > limits_.device_bytes - other_bytes_;
 }
 
 bool StateOffload::may_update_not_fit() const {
@@ -119,6 +140,7 @@ void StateOffload::note_weight_sizes(c10::ArrayRef<at::Tensor> weights) {
 void StateOffload::begin_loading(c10::ArrayRef<at::Tensor> weights) {
   if (!is_allowed()) return;
   device_.begin_step(transfer_);
+  measure_other_memory();
   if (may_be_needed_for(weights)) passes_trial();
   has_lacked_host_memory_ = false;
   stand_by();
@@ -139,10 +161,22 @@ void StateOffload::end_loading(c10::ArrayRef<at::Tensor> weights) {
   if (is_on()) add_holdings();
 }
 
+void StateOffload::expect_optimizer_state(c10::ArrayRef<at::Tensor> weights, std::int64_t bytes) {
+  if (!is_allowed()) return;
+  device_.begin_step(transfer_);
+  for (const at::Tensor& weight : weights) holdings_.add_weight(weight);
+  measure_other_memory();
+  foreseen_optimizer_bytes_ = std::max(foreseen_optimizer_bytes_, bytes);
+  stand_by();
+  if (device_.used_bytes() + bytes > engine_.aim_bytes()) start();
+}
+
 bool StateOffload::begin_step(const StepTensors& tensors, bool is_in_update) {
   if (tensors.is_sharded && !is_on()) mode_ = Mode::kForbidden;
   if (!is_allowed()) return true;
   foreseen_optimizer_bytes_ = tensors.foreseen_optimizer_bytes;
+  // A step that is not told of its weights would take them for other memory.
+  if (!tensors.weights.empty()) measure_other_memory();
   // Later there may be no room for the trial.
   if (device_.is_accelerator() && !has_tried_ && may_be_needed_for(tensors.weights)) passes_trial();
   if (!is_allowed()) return true;
@@ -179,7 +213,6 @@ void StateOffload::end_step(bool is_complete, bool sees_updates) {
     // What a step that failed has asked for says nothing of the next.
     if (!is_complete && opening_window_bytes_ > 0) set_standing_window(opening_window_bytes_);
     pager_.forget_pointers();
-    pager_.return_borrowed();
     if (!kNoticesPointers) pager_.expect_raw_writes();
     pager_.set_is_cautious(!kNoticesPointers);
     return;
@@ -212,7 +245,6 @@ void StateOffload::end_update() {
   if (mode_ == Mode::kStandby) mode_ = Mode::kOff;
   if (!is_on()) return;
   pager_.end_round_at_next_step();
-  pager_.return_borrowed();
   kNoticesPointers ? pager_.settle() : pager_.expect_raw_writes();
   pager_.set_is_cautious(!kNoticesPointers);
 }
@@ -260,7 +292,7 @@ bool StateOffload::start() {
   mode_ = Mode::kOn;
   engine_.stop_watching();
   pager_.start({device_, *transfer_, *homes_, warn, limits_.device_bytes / kMarginsPerBudget,
-                [this](std::int64_t bytes) { return engine_.make_room_for_state(bytes, bytes); },
+                [this](std::int64_t bytes) { return make_room_to_fetch(bytes); },
                 [this] { engine_.note_background_change(); }});
   for (const auto& [identity, weak] : candidates_) {
     const c10::Storage storage(weak.lock());
@@ -270,10 +302,20 @@ bool StateOffload::start() {
   // All that is not state keeps the memory that it has.
   const std::int64_t room_bytes =
       engine_.aim_bytes() - device_.used_bytes() + pager_.counted_bytes();
-  set_standing_window(planner::largest_window_bytes(engine_.aim_bytes()));
+  set_standing_window(planner::largest_window_bytes(own_bytes()));
   opening_window_bytes_ = standing_window_bytes_;
   pager_.set_window(std::clamp<std::int64_t>(room_bytes, 0, standing_window_bytes_));
   return true;
+}
+
+bool StateOffload::make_room_to_fetch(std::int64_t bytes) {
+  try {
+    return engine_.make_room_for_state(bytes, bytes);
+  } catch (const runtime::OverBudget&) {
+    // The room will come back, and meanwhile ops can use their state where it lies.
+    if (pager_.is_held_up()) return false;
+    throw;
+  }
 }
 
 void StateOffload::add_holdings() {
@@ -395,8 +437,8 @@ bool StateOffload::evict(std::int64_t bytes, bool is_certain, bool is_lasting) {
   const std::int64_t room_bytes =
       pager_.counted_bytes() - (device_.used_bytes() - (before_bytes - bytes));
   if (is_lasting) {
-    set_standing_window(std::min(standing_window_bytes_,
-                                 planner::window_bytes_for(room_bytes, engine_.aim_bytes())));
+    set_standing_window(
+        std::min(standing_window_bytes_, planner::window_bytes_for(room_bytes, own_bytes())));
   }
   pager_.set_window(std::clamp<std::int64_t>(
       room_bytes, 0, std::min(standing_window_bytes_, pager_.window_bytes())));

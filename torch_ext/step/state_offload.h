@@ -48,6 +48,8 @@ class StateOffload {
   void begin_loading(c10::ArrayRef<at::Tensor> weights);
   /// They have been.
   void end_loading(c10::ArrayRef<at::Tensor> weights);
+  /// An optimizer of these weights is about to copy this much state to the device, between steps.
+  void expect_optimizer_state(c10::ArrayRef<at::Tensor> weights, std::int64_t bytes);
   /// Comes after Holdings::begin_step, and before the engine's. Returns false if the state is
   /// known not to fit the device and the host together.
   bool begin_step(const StepTensors& tensors, bool is_in_update);
@@ -85,12 +87,17 @@ class StateOffload {
 
   [[nodiscard]] bool is_worth_moving(const c10::Storage& storage) const;
   [[nodiscard]] bool is_own_gradient(const at::Tensor& gradient) const;
+  [[nodiscard]] std::int64_t candidate_bytes() const;
+  /// What state and activations share.
+  [[nodiscard]] std::int64_t own_bytes() const;
+  void measure_other_memory();
   [[nodiscard]] bool has_host_room() const;
   [[nodiscard]] bool may_update_not_fit() const;
   void stand_by();
   void note_weight_sizes(c10::ArrayRef<at::Tensor> weights);
   bool start();
   bool passes_trial();
+  bool make_room_to_fetch(std::int64_t bytes);
   void add_holdings();
   void add_gradient_of(const at::Tensor& weight);
   void add_made(const c10::Storage& storage, StateKind kind, const c10::VariableVersion& version,
@@ -113,6 +120,8 @@ class StateOffload {
   std::int64_t opening_window_bytes_ = 0;
   std::int64_t foreseen_optimizer_bytes_ = 0;
   std::int64_t loading_bytes_ = 0;
+  /// What else was on the device before state began to move: other models, libraries' workspaces.
+  std::int64_t other_bytes_ = 0;
   std::unordered_set<std::int64_t> weight_element_counts_;
   /// What note_tensor has taken for state while nothing moved.
   std::unordered_map<const void*, WeakStorage> candidates_;

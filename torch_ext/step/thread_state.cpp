@@ -16,7 +16,7 @@ namespace {
 struct Registry {
   std::mutex mutex;
   std::unordered_map<std::uint64_t, std::weak_ptr<ThreadState>> by_thread;
-  /// Sessions and scopes that were active when their thread ended.
+  /// Of threads that have ended.
   std::vector<std::shared_ptr<void>> left_behind;
 };
 
@@ -62,7 +62,7 @@ std::shared_ptr<ThreadState> state_of_thread(std::uint64_t thread_id) {
 ThreadState::~ThreadState() {
   const std::lock_guard lock(registry().mutex);
   for (std::shared_ptr<Session>& session : sessions_) {
-    if (session->is_active()) registry().left_behind.push_back(std::move(session));
+    registry().left_behind.push_back(std::move(session));
   }
 }
 

@@ -17,8 +17,8 @@ class ThreadState : public std::enable_shared_from_this<ThreadState> {
  public:
   using Sessions = c10::SmallVector<std::shared_ptr<Session>, 2>;
 
-  /// An active session holds the program's tensors, and freeing those may call into an interpreter
-  /// that is shutting down. So a thread that ends leaves such sessions behind.
+  /// A session holds tensors, and a thread may end after the interpreter and the device's allocator
+  /// have, as autograd's do. So it leaves its sessions behind.
   ~ThreadState();
   /// The same for a scope that such a thread has not left.
   static void leave_behind(std::unique_ptr<OpenScope> scope);

@@ -1,16 +1,13 @@
 #include "torch_ext/support/other_threads.h"
 
-#include <ATen/record_function.h>
 #include <pthread.h>
 
 #include <atomic>
 #include <chrono>
-#include <mutex>
 #include <thread>
 #include <utility>
 
 #include "torch_ext/support/host_language.h"
-#include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -52,50 +49,22 @@ struct RunningOp final : at::ObserverContext {
   OpSlot& slot = claim_slot();
 };
 
-std::unique_ptr<at::ObserverContext> note_start(const at::RecordFunction& /*op*/) {
-  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  const bool is_ours = keys.included_.has(kCaptureKey) || keys.excluded_.has(kCaptureKey);
-  return is_ours || own_slot != nullptr ? nullptr : std::make_unique<RunningOp>();
-}
-
-struct Callback {
-  std::mutex mutex;
-  int user_count = 0;
-  at::CallbackHandle handle = 0;
-};
-
-/// Never destroyed.
-Callback& callback() {
-  static Callback* const instance = [] {
-    // The threads that were in ops do not exist in a forked child.
-    pthread_atfork([] { callback().mutex.lock(); }, [] { callback().mutex.unlock(); },
-                   [] {
-                     callback().mutex.unlock();
-                     first_slot = nullptr;
-                   });
-    return new Callback;
-  }();
-  return *instance;
+[[gnu::constructor]] void forget_slots_at_fork() {
+  // The threads that were in ops do not exist in the child.
+  pthread_atfork(nullptr, nullptr, [] { first_slot = nullptr; });
 }
 
 }  // namespace
 
-OtherThreads::OtherThreads() : known_op_count_(other_op_count) {
-  const std::lock_guard lock(callback().mutex);
-  if (callback().user_count++ > 0) return;
-  callback().handle = at::addGlobalCallback(
-      at::RecordFunctionCallback(&note_start).scopes({at::RecordScope::FUNCTION}));
+std::unique_ptr<at::ObserverContext> OtherThreads::begin_op(const at::RecordFunction& /*op*/) {
+  return own_slot != nullptr ? nullptr : std::make_unique<RunningOp>();
 }
 
-OtherThreads::~OtherThreads() {
-  const std::lock_guard lock(callback().mutex);
-  if (--callback().user_count == 0) at::removeCallback(callback().handle);
-}
+OtherThreads::OtherThreads() : known_op_count_(other_op_count) {}
 
 bool OtherThreads::wait_for_running_ops() {
   using Clock = std::chrono::steady_clock;
-  constexpr std::chrono::seconds kLongestWait(5);
-  const Clock::time_point deadline = Clock::now() + kLongestWait;
+  const Clock::time_point deadline = Clock::now() + kLongestWaitForOp;
   // What the caller has just written must be seen by any op that this does not wait for.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   for (const OpSlot* slot = first_slot; slot != nullptr; slot = slot->next) {

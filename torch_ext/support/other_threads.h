@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "torch_ext/support/op_observer.h"
+
 namespace ebbtide::torch_ext {
 
 /// While one exists, the ops of threads that take part in no step are counted. The capture does not
@@ -9,9 +11,6 @@ namespace ebbtide::torch_ext {
 class OtherThreads {
  public:
   OtherThreads();
-  OtherThreads(const OtherThreads&) = delete;
-  OtherThreads& operator=(const OtherThreads&) = delete;
-  ~OtherThreads();
 
   /// Waits for the ops that are running now. Returns false if one takes too long.
   [[nodiscard]] static bool wait_for_running_ops();
@@ -19,6 +18,9 @@ class OtherThreads {
   bool have_run_ops();
 
  private:
+  static std::unique_ptr<at::ObserverContext> begin_op(const at::RecordFunction& op);
+
+  OpObserver<&begin_op, false> observer_;
   std::uint64_t known_op_count_;
 };
 

@@ -24,13 +24,13 @@ struct ExcusedStorages {
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> all;
 };
 
-thread_local bool are_pointers_excused = false;
+thread_local bool is_excusing = false;
 thread_local bool has_excused_storages = false;
 
 /// Torch takes the hook off once it has run, which is how a taken pointer shows. It is put back on
 /// the storages that are listed here.
 void note_pointer(c10::StorageImpl* storage) {
-  if (!are_pointers_excused) return;
+  if (!is_excusing) return;
   has_excused_storages = true;
   PerThread<ExcusedStorages>::find_or_make().all.emplace_back(
       c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
@@ -87,8 +87,12 @@ bool is_pointer_untaken(c10::StorageImpl& storage) {
   }(storage);
 }
 
+bool are_pointers_excused() {
+  return is_excusing;
+}
+
 void excuse_pointers(bool is_on) {
-  are_pointers_excused = is_on;
+  is_excusing = is_on;
   watch_excused_storages();
 }
 

@@ -30,5 +30,6 @@ bool is_pointer_untaken(c10::StorageImpl& storage);
 
 /// While this is on, the thread's pointers are taken by kernels, which do not keep them.
 void excuse_pointers(bool is_on);
+bool are_pointers_excused();
 
 }  // namespace ebbtide::torch_ext
