@@ -1,10 +1,7 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-
 # Uses the pybind11 that comes with torch, so that the two agree on what an exception is.
 Python_add_library(_native MODULE WITH_SOABI
   allocator_bindings.cpp bindings.cpp check_bindings.cpp refusal_bindings.cpp report_bindings.cpp
-  stats_bindings.cpp
-  trace_bindings.cpp)
+  saved_tensor_bindings.cpp stats_bindings.cpp trace_bindings.cpp)
 ebbtide_configure(_native)
 ebbtide_optimize_as_one(_native)
 target_link_libraries(_native PRIVATE

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "python/allocator_bindings.h"
+#include "python/saved_tensor_bindings.h"
 #include "torch_ext/api/program_events.h"
 #include "torch_ext/api/scope.h"
 #include "torch_ext/support/host_language.h"
@@ -47,6 +48,11 @@ void run_without_gil(const std::function<void()>& wait) {
 void log_line(const std::string& line) {
   const py::gil_scoped_acquire gil;
   py::module_::import("logging").attr("getLogger")("ebbtide").attr("info")(line);
+}
+
+void report_pointers() {
+  const py::gil_scoped_acquire gil;
+  py::module_::import("ebbtide._torch_patches").attr("report_pointers")();
 }
 
 NamedWeights name_all_weights() {
@@ -88,6 +94,17 @@ void bind_runtime(py::module_& module) {
       .def("end_loading", wrap_pybind_function([](RuntimeCore& core, const Tensors& weights) {
              core.end_loading(weights);
            }))
+      .def("expect_optimizer_state",
+           wrap_pybind_function([](RuntimeCore& core, const Tensors& weights, std::int64_t bytes) {
+             core.expect_optimizer_state(weights, bytes);
+           }))
+      .def("has_weight_among", wrap_pybind_function([](RuntimeCore& core, const Tensors& weights) {
+             return core.has_weight_among(weights);
+           }))
+      .def("drop_weak_references",
+           wrap_pybind_function([](RuntimeCore& core, const Tensors& tensors) {
+             core.drop_weak_references(tensors);
+           }))
       .def("may_move_state_of", wrap_pybind_function([](RuntimeCore& core, const Tensors& weights) {
              return core.may_move_state_of(weights);
            }))
@@ -117,6 +134,7 @@ void bind_runtime(py::module_& module) {
         if (scope.guard && has_failed) scope.guard->fail();
         scope.guard.reset();
       });
+  module.def("note_pointer", &note_pointer_taken);
   module.def("outside_save_count", &outside_save_count);
   module.def("enter_sharded_module",
              wrap_pybind_function([](const Tensors& weights) { enter_sharded_module(weights); }));
@@ -145,12 +163,15 @@ PYBIND11_MODULE(_native, module) {
                      .list_wrapped_weights = &list_wrapped_weights,
                      .enter_model_of = &enter_model_of,
                      .run_blocking = &run_without_gil,
+                     .keep_attributes = &keep_attributes,
+                     .report_pointers = &report_pointers,
                      .log = &log_line,
                      .reports_optimizers = true};
   allocator_access() = allocator_access_through_python();
   bind_stats(module);
   bind_runtime(module);
   bind_marks(module);
+  bind_saved_tensors(module);
   bind_reports(module);
   bind_refusals(module);
   bind_tracing(module);

@@ -26,7 +26,7 @@ add_library(ebbtide_torch SHARED
   capture/kernel_bypass.cpp capture/linked_chain.cpp capture/separable_op.cpp
   pieces/chain.cpp pieces/chain_ops.cpp pieces/find_rows.cpp pieces/picked_loss.cpp
   pieces/piece_trials.cpp pieces/row_op.cpp pieces/row_view.cpp pieces/sliced_op.cpp
-  pieces/split_history.cpp
+  pieces/split_history.cpp pieces/piece_rows.cpp capture/retried_saves.cpp state/outside_use.cpp
   capture/list_call.cpp capture/paged_op.cpp capture/update_queue.cpp state/paged_storage.cpp
   state/state_homes.cpp state/state_pager.cpp state/state_trial.cpp state/use_order.cpp
   step/state_offload.cpp
@@ -55,9 +55,6 @@ set_target_properties(ebbtide_torch PROPERTIES OUTPUT_NAME ebbtide)
 
 if(TARGET ebbtide_cuda)
   target_compile_definitions(ebbtide_torch PRIVATE EBBTIDE_HAS_CUDA)
-  # The static runtime loads the driver only when it is first called, so the library also loads
-  # where there is none. Its symbols stay hidden from the runtime that torch brings.
-  target_link_libraries(ebbtide_torch PRIVATE ebbtide_cuda CUDA::cudart_static)
-  target_link_options(ebbtide_torch PRIVATE
-    LINKER:--exclude-libs,libcudart_static.a:libebbtide_cuda.a)
+  target_link_libraries(ebbtide_torch PRIVATE ebbtide_cuda)
+  target_link_options(ebbtide_torch PRIVATE LINKER:--exclude-libs,libebbtide_cuda.a)
 endif()

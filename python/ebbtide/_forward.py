@@ -18,8 +18,10 @@ from ebbtide._sharding import ShardedForward
 from ebbtide._tensors import named_weights, tensors_in
 from ebbtide._torch_internals import (
     Caller,
+    called_module,
     caller_for,
     is_fsdp_in_use,
+    is_replica,
     is_transforming,
     uncompiled,
     weights_in,
@@ -29,6 +31,12 @@ _UNDER_A_TRANSFORM = (
     "ebbtide: this call is inside a torch.func transform, whose tensors cannot be evicted, so it "
     "runs without the budget. A transform inside a wrapped model's forward is fine."
 )
+_UNDER_DATA_PARALLEL = (
+    "ebbtide: nn.DataParallel has copied a wrapped model to several cards, but a budget is for "
+    "one. Trainer does that wherever two are visible. Set CUDA_VISIBLE_DEVICES to one card, or "
+    "start a process for each with torchrun."
+)
+
 _MOST_CALLS_IN_A_TRACED_STEP = 16
 _forwards: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Forward]]" = (
     weakref.WeakKeyDictionary()
@@ -150,9 +158,11 @@ class Forward:
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """`inspect.signature` follows this, and training frameworks read the signature."""
+        return self._forward_of(self.module)
+
+    def _forward_of(self, module: nn.Module) -> Callable[..., Any]:
         if self._replaced is not None:
             return self._replaced
-        module = self.module
         bound: Callable[..., Any] = type(module).forward.__get__(module)
         return bound
 
@@ -173,7 +183,7 @@ class Forward:
 
     @uncompiled(compiles_callees=True)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call, forward, entry = self._enter(args, kwargs)
+        call, forward, entry = self._enter(called_module(), args, kwargs)
         result, has_failed = None, True
         try:
             result = call(forward, args, kwargs)
@@ -184,18 +194,24 @@ class Forward:
 
     @uncompiled()
     def _enter(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, called: nn.Module | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Caller, Callable[..., Any], _Entry]:
-        module, entry = self.module, _Entry()
-        call, forward = caller_for(module), self.__wrapped__
+        # A shallow copy of the module has the same attributes, and so this forward.
+        if called is None or vars(called).get("forward") is not self:
+            called = self.module
+        module, entry = called, _Entry()
+        call, forward = caller_for(module), self._forward_of(module)
         if self.runtime is not None:
-            self._open_step(self.runtime, (args, kwargs), entry)
+            self._open_step(self.runtime, module, (args, kwargs), entry)
         if self.mark is not None:
             entry.marked = _native.MarkScope(getattr(_native.Mark, self.mark))
         return call, forward, entry
 
-    def _open_step(self, runtime: Runtime, inputs: object, entry: _Entry) -> None:
-        module = self.module
+    def _open_step(
+        self, runtime: Runtime, module: nn.Module, inputs: object, entry: _Entry
+    ) -> None:
+        if is_replica(module) and not runtime._core.is_disabled():
+            raise RuntimeError(_UNDER_DATA_PARALLEL)
         if not torch.is_grad_enabled():
             runtime._core.note_call_without_graph()
         elif is_transforming():

@@ -3,6 +3,7 @@
 import functools
 import gc
 import inspect
+import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from torch.optim.optimizer import (
 
 from ebbtide import _native
 from ebbtide._tensors import tensors_in
-from ebbtide._torch_internals import local_part, step_hook_count
+from ebbtide._torch_internals import is_fsdp_in_use, local_part, step_hook_count
 
 _TRAINED_OUTSIDE_ANY_STEP = (
     "ebbtide: a wrapped model has been trained with no step open, and so without its budget. Its "
@@ -26,6 +27,7 @@ _TRAINED_OUTSIDE_ANY_STEP = (
 )
 _optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _watches: "weakref.WeakSet[OptimizerWatch]" = weakref.WeakSet()
+_watch_numbers = itertools.count()
 # Each with what tells whether it has changed.
 _states: weakref.WeakKeyDictionary[Optimizer, tuple[object, _native.OptimizerState]] = (
     weakref.WeakKeyDictionary()
@@ -84,12 +86,22 @@ class OptimizerWatch:
         # As it was when a step last opened, or the model was wrapped.
         self._outside_save_count = 0
         self._has_had_step = False
+        self._number = next(_watch_numbers)
         _watches.add(self)
 
     def expect_training_of(self, model: torch.nn.Module | None) -> None:
         """A warning follows, once, if it is ever trained with no step open."""
         self._model = None if model is None or self._core.is_disabled() else weakref.ref(model)
         self._outside_save_count = _native.outside_save_count()
+
+    def claim_on(self, weights: list[torch.Tensor]) -> tuple[int, int] | None:
+        """Higher for the runtime that is likelier to train these; None if it surely does not."""
+        if model := self._model and self._model():
+            return None if set(weights).isdisjoint(model.parameters()) else (2, self._number)
+        if self._core.has_weight_among(weights):
+            return 1, self._number
+        # A runtime learns of its models only in its first step.
+        return None if self._has_had_step else (0, self._number)
 
     def is_updating(self, optimizer: Optimizer) -> bool:
         return optimizer in self._updating
@@ -155,6 +167,20 @@ def optimizers_of(model: torch.nn.Module) -> list[Optimizer]:
     weights = set(model.parameters())
     ours = (each for each in list(_optimizers) if not weights.isdisjoint(_parameters_of(each)))
     return list(filter(_is_torchs_own, ours))
+
+
+def before_loading(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Lets one runtime send to the host what does not fit of the state that is about to come."""
+    weights = list(_parameters_of(optimizer))
+    claims = {claim: watch for watch in list(_watches) if (claim := watch.claim_on(weights))}
+    size_bytes = sum(tensor.nbytes for tensor in tensors_in(state_dict.get("state")))
+    if claims and size_bytes > 0 and not is_fsdp_in_use():
+        claims[max(claims)]._core.expect_optimizer_state(weights, size_bytes)
+
+
+def drop_weak_references(*tensors: torch.Tensor) -> None:
+    for watch in list(_watches):
+        watch._core.drop_weak_references(tensors)
 
 
 def _with_subclasses(kind: type[Optimizer]) -> Iterator[type[Optimizer]]:

@@ -21,6 +21,7 @@ from ebbtide._options import (
 from ebbtide._stats import Stats
 from ebbtide._tensors import named_weights, tensors_in
 from ebbtide._torch_internals import is_fsdp_in_use, local_part, uncompiled, weights_in
+from ebbtide._torch_patches import patch_torch
 
 
 class Runtime:
@@ -37,7 +38,7 @@ class Runtime:
         recompute: False turns recomputation off.
         plan: A plan file. It is followed once the first step has shown that it matches. If it does
             not, there is a warning, and a new plan is made.
-        verify: How much of each recomputed tensor is compared with the original: "sample", "all"
+        verify: How much of each recomputed tensor is compared with the original: "all", "sample"
             or "off". If they differ, backward raises RuntimeError, and the step can be run again.
         split_ops: False never runs a chain of ops in pieces, nor moves a tensor that the program
             still holds. Either happens only where the budget cannot be kept otherwise.
@@ -56,7 +57,7 @@ class Runtime:
         link_bandwidth: Amount = None,
         recompute: bool = True,
         plan: PathText | None = None,
-        verify: Verify = "sample",
+        verify: Verify = "all",
         split_ops: bool = True,
         offload_state: bool = True,
     ) -> None:
@@ -82,6 +83,7 @@ class Runtime:
             offload_state=offload_state,
         )
         self._optimizers = OptimizerWatch(self._core)
+        patch_torch()
 
     def step(self) -> AbstractContextManager[None]:
         """What this thread does in the block is one step.

@@ -1,9 +1,10 @@
 """What the package needs of torch's private Python interfaces."""
 
+import contextlib
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -61,6 +62,21 @@ def caller_for(module: torch.nn.Module) -> Caller:
     if module_class not in _callers:
         _callers[module_class] = types.FunctionType(_call.__code__.replace(), globals())
     return _callers[module_class]
+
+
+@uncompiled()
+def called_module() -> torch.nn.Module | None:
+    """The module whose `__call__` has called the caller of this, if one has."""
+    frame = sys._getframe(1).f_back
+    if frame is None or frame.f_globals is not vars(torch.nn.modules.module):
+        return None
+    module: torch.nn.Module | None = frame.f_locals.get("self")
+    return module
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """It is what `nn.DataParallel` has made for one card."""
+    return "_is_replica" in vars(module)
 
 
 def weights_in(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -127,3 +143,14 @@ def observe_refusals(device_type: str, observer: Callable[[int, int, int, int], 
         attach(observer)
         _observed_device_types.add(device_type)
     return attach is not None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    """With torch 2.11, a checkpointed region's hooks stay on while its exception is alive."""
+    autograd: Any = torch._C._autograd
+    with contextlib.ExitStack() as restoring:
+        while (hooks := autograd._top_saved_tensors_default_hooks(True)) is not None:
+            autograd._pop_saved_tensors_default_hooks()
+            restoring.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield

@@ -212,10 +212,10 @@ ADVICE = {
         MODES["offload"] | {"split_ops": False, "offload_state": False},
         lambda _: {"split_ops": True},
     ),
-    'verify="sample"': (
+    'verify="all"': (
         lambda: tower(rounded, depth=16),
         {"verify": "off"},
-        lambda _: {"verify": "sample"},
+        lambda _: {"verify": "all"},
     ),
 }
 
@@ -247,3 +247,18 @@ def test_advice_that_would_not_help_is_left_out():
     (advice,) = lines_under("What would help", error)
     assert advice.startswith("a smaller batch")
     assert train(program[0], lambda model: text_loss(model, 4), "6MiB", host_budget="1GiB") is None
+
+
+def test_an_error_can_be_read_under_autocast_and_checkpointing():
+    """Weights are then cast in backward too."""
+
+    def make():
+        model = llama()
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return model
+
+    def loss(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            return text_loss(model)
+
+    assert not train(make, loss, "600KiB").is_lower_bound

@@ -166,3 +166,28 @@ def test_another_torch_is_refused_at_import(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.3.0+cpu")
     with pytest.raises(ImportError, match=r"built for torch .*, but torch 2\.3\.0\+cpu"):
         _compatibility.require_matching_torch()
+
+
+class Named(nn.Linear):
+    name = "original"
+
+    def forward(self, x):
+        return super().forward(x).sum(), self.name
+
+
+@pytest.mark.parametrize("change", [ebbtide.wrap, lambda module: ebbtide.mark(module, "keep")])
+def test_a_shallow_copy_runs_itself(change):
+    model = change(Named(2, 2))
+    twin = copy.copy(model)
+    twin.name = "copy"
+    assert [each(torch.ones(2))[1] for each in (twin, model)] == ["copy", "original"]
+
+
+def test_data_parallel_is_refused_by_name_but_may_replicate_a_marked_module():
+    replica = ebbtide.wrap(Named(2, 2))._replicate_for_data_parallel()
+    with pytest.raises(RuntimeError, match=r"nn\.DataParallel .* CUDA_VISIBLE_DEVICES"):
+        replica(torch.ones(2))
+    marked = ebbtide.mark(Named(2, 2), "keep")
+    replica = marked._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.ones(2, 2), None
+    assert replica(torch.ones(2))[0] == 4

@@ -1,6 +1,8 @@
 #include "torch_ext/api/program_events.h"
 
 #include "torch_ext/capture/gathered_weights.h"
+#include "torch_ext/capture/saved_tensor.h"
+#include "torch_ext/state/outside_use.h"
 #include "torch_ext/step/thread_state.h"
 
 namespace ebbtide::torch_ext {
@@ -15,6 +17,14 @@ void leave_sharded_module(c10::ArrayRef<at::Tensor> outputs) {
 
 std::int64_t outside_save_count() {
   return WrappedModels::outside_save_count;
+}
+
+std::vector<SavedObject> list_unpacked(c10::function_ref<void()> unpack) {
+  return list_unpacked_tensors(unpack);
+}
+
+void note_pointer_taken(const at::Tensor& tensor) {
+  OutsideUse::note_pointer(tensor);
 }
 
 bool is_thread_at_rest() {

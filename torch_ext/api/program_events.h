@@ -2,8 +2,12 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <vector>
+
+#include "torch_ext/support/host_language.h"
 
 namespace ebbtide::torch_ext {
 
@@ -13,6 +17,12 @@ void leave_sharded_module(c10::ArrayRef<at::Tensor> outputs);
 
 /// Rises while any thread builds a graph outside all steps, as long as some model is wrapped.
 std::int64_t outside_save_count();
+
+/// See list_unpacked_tensors.
+std::vector<SavedObject> list_unpacked(c10::function_ref<void()> unpack);
+
+/// See OutsideUse::note_pointer.
+void note_pointer_taken(const at::Tensor& tensor);
 
 /// Whether the thread is outside every op, backward and call into a model, so that it can trace.
 bool is_thread_at_rest();

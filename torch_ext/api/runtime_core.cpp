@@ -143,6 +143,37 @@ void RuntimeCore::end_loading(c10::ArrayRef<at::Tensor> weights) {
   }
 }
 
+void RuntimeCore::expect_optimizer_state(c10::ArrayRef<at::Tensor> weights, std::int64_t bytes) {
+  const auto on_card = std::ranges::find_if_not(weights, &at::Tensor::is_cpu);
+  if (on_card == weights.end() || !may_move_state_of(weights)) return;
+  install_capture();
+  const std::shared_ptr<Session> session = session_on(on_card->device());
+  const Session::Lock lock(*session);
+  session->close();
+  session->state().expect_optimizer_state(weights, bytes);
+  ThreadState::find_or_make().make_current(session);
+  set_capturing(true);
+}
+
+bool RuntimeCore::has_weight_among(c10::ArrayRef<at::Tensor> weights) {
+  const std::shared_ptr<Session> session = settled_session();
+  if (!session) return false;
+  const Session::Lock lock(*session);
+  return std::ranges::any_of(
+      weights, [&](const at::Tensor& weight) { return session->holdings().has(weight); });
+}
+
+void RuntimeCore::drop_weak_references(c10::ArrayRef<at::Tensor> tensors) {
+  const std::shared_ptr<Session> session = settled_session();
+  if (!session) return;
+  const Session::Lock lock(*session);
+  for (const at::Tensor& tensor : tensors) {
+    session->holdings().drop_weak_reference(tensor);
+    session->held_tensors().drop_weak_reference(tensor);
+    if (is_plain(tensor)) session->state().pager().drop_weak_reference(tensor);
+  }
+}
+
 bool RuntimeCore::may_move_state_of(c10::ArrayRef<at::Tensor> weights) {
   if (is_disabled() || weights.empty() || !settings_.offload_state) return false;
   const auto elsewhere = std::ranges::find_if_not(weights, &at::Tensor::is_cpu);
@@ -160,9 +191,8 @@ bool RuntimeCore::begin_update(c10::ArrayRef<at::Tensor> parameters, bool is_mad
   if (!session) return false;
   UpdateQueue::close();
   const Session::Lock lock(*session);
-  const Holdings& holdings = session->holdings();
   const auto is_ours = [&](const at::Tensor& parameter) {
-    return holdings.manages(parameter) && holdings.is_weight(identity_of(parameter));
+    return session->holdings().has(parameter);
   };
   if (std::ranges::none_of(parameters, is_ours)) return false;
   if (!is_in_backward() && Absence::is_any_alive()) settle_absent_tensors(session);

@@ -47,6 +47,13 @@ class RuntimeCore {
   /// go on to the host. The first takes the weights as they were, and the second as they are.
   void begin_loading(c10::Device device, c10::ArrayRef<at::Tensor> weights);
   void end_loading(c10::ArrayRef<at::Tensor> weights);
+  /// An optimizer of these weights is about to load this much state. What does not fit their device
+  /// goes on to the host.
+  void expect_optimizer_state(c10::ArrayRef<at::Tensor> weights, std::int64_t bytes);
+  /// Whether some step has used one of these.
+  bool has_weight_among(c10::ArrayRef<at::Tensor> weights);
+  /// The runtime refers to these tensors no more, though it may to their storages.
+  void drop_weak_references(c10::ArrayRef<at::Tensor> tensors);
   /// Whether StepTensors::foreseen_optimizer_bytes could matter to a step with these weights.
   bool may_move_state_of(c10::ArrayRef<at::Tensor> weights);
 

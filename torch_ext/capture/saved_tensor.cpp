@@ -8,10 +8,12 @@
 #include "runtime/support/scope_exit.h"
 #include "torch_ext/capture/deferred_value.h"
 #include "torch_ext/capture/part_calls.h"
+#include "torch_ext/capture/retried_saves.h"
 #include "torch_ext/capture/save_interception.h"
 #include "torch_ext/capture/step_hold.h"
 #include "torch_ext/ops/marks.h"
 #include "torch_ext/step/thread_state.h"
+#include "torch_ext/support/host_language.h"
 #include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -23,6 +25,8 @@ struct Rebindings final : runtime::Save::Attachment {
 };
 
 thread_local DeferredSaves* deferred_saves = nullptr;
+/// Set during list_unpacked_tensors.
+thread_local std::vector<SavedObject>* unpacked = nullptr;
 
 /// A save that the user's own hooks take. It is theirs entirely, but it keeps the step open.
 class UsersSave final : public ForwardingHooks {
@@ -33,6 +37,9 @@ class UsersSave final : public ForwardingHooks {
   at::Tensor call_unpack_hook() override {
     hold_.reach();
     const RerunMeter::Unpacking unpacking;
+    // The hook may unpack other tensors.
+    const runtime::ScopeExit restore(
+        [outer = std::exchange(unpacked, nullptr)] { unpacked = outer; });
     return ForwardingHooks::call_unpack_hook();
   }
 
@@ -58,10 +65,13 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
     version_ = tensor.unsafeGetTensorImpl()->version_counter();
     saved_version_ = version_.current_version();
     tensor_ = tensor;
+    if (!is_output_of_saving_node(tensor)) {
+      original_ = WeakTensor(tensor.getIntrusivePtr());
+      attributes_ = host_language().keep_attributes(tensor);
+    }
     // Autograd keeps a leaf that it trains alive anyway.
     if (!is_plain(tensor) || (tensor.is_leaf() && tensor.requires_grad())) return keep_tensor();
     view_ = TensorView(tensor);
-    if (!is_output_of_saving_node(tensor)) original_ = WeakTensor(tensor.getIntrusivePtr());
     mark_ = current_mark();
     if (Absence* absence = absence_in(tensor)) {
       wait_for_bytes(*absence);
@@ -79,6 +89,10 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
 
   at::Tensor call_unpack_hook() override {
     check_version();
+    if (unpacked != nullptr) {
+      auto alive = original_ ? original_->lock() : decltype(original_->lock())();
+      unpacked->push_back({alive ? at::Tensor(std::move(alive)) : at::Tensor(), attributes_});
+    }
     if (!session_) return tensor_;
     TORCH_CHECK(!session_->is_inherited(),
                 "ebbtide: backward cannot use a graph that was made before this process forked");
@@ -196,6 +210,8 @@ class SavedTensor final : public torch::autograd::SavedVariableHooks {
   DeferredSaves* waits_in_ = nullptr;
   /// Set where plain autograd would have kept the tensor itself, and so would see `.data =`.
   std::optional<WeakTensor> original_;
+  /// See HostLanguage::keep_attributes.
+  std::shared_ptr<void> attributes_;
 
   std::shared_ptr<Session> session_;
   std::shared_ptr<SaveGroup> group_;
@@ -256,6 +272,14 @@ void rebind_saves(Session& session, const at::Tensor& tensor, const at::Tensor& 
   static_cast<Rebindings&>(*attachment).data_by_tensor.emplace_back(key, data.tensor_data());
 }
 
+std::vector<SavedObject> list_unpacked_tensors(c10::function_ref<void()> unpack) {
+  std::vector<SavedObject> listed;
+  const runtime::ScopeExit restore(
+      [outer = std::exchange(unpacked, &listed)] { unpacked = outer; });
+  unpack();
+  return listed;
+}
+
 void install_saved_tensor_hooks() {
   intercept_saved_tensors(
       [] {
@@ -267,10 +291,11 @@ void install_saved_tensor_hooks() {
         }
         if (ThreadState::session_in_step() != nullptr) return true;
         note_graph_outside_steps();
-        return false;
+        return RetriedSaves::concern_next_save();
       },
       [](Hooks users) -> Hooks {
         if (!users) return std::make_unique<SavedTensor>();
+        users = RetriedSaves::packing_once(std::move(users));
         std::shared_ptr<Session> session = ThreadState::session_in_step();
         return session ? std::make_unique<UsersSave>(std::move(users), std::move(session))
                        : std::move(users);

@@ -3,6 +3,7 @@
 #include <c10/util/SmallVector.h>
 
 #include "torch_ext/step/session.h"
+#include "torch_ext/support/host_language.h"
 
 namespace ebbtide::torch_ext {
 
@@ -37,6 +38,9 @@ class DeferredSaves {
   DeferredSaves* outer_;
   c10::SmallVector<SavedTensor*, 6> saves_;
 };
+
+/// Returns an entry for each tensor that the thread gets back from a session during `unpack`.
+std::vector<SavedObject> list_unpacked_tensors(c10::function_ref<void()> unpack);
 
 /// `tensor.data = data` is about to run. Autograd would see that in a saved input.
 void rebind_saves(Session& session, const at::Tensor& tensor, const at::Tensor& data);

@@ -17,6 +17,7 @@ from ebbtide._offline.twins import Twins
 from ebbtide._offline.update import OptimizerLike, measure_update
 from ebbtide._options import Amount, PathText, make_request, require_module
 from ebbtide._tensors import named_weights, tensors_in
+from ebbtide._torch_internals import without_saved_tensor_hooks
 
 LossFunction = Callable[[Any], Tensor]
 Autocast = torch.dtype | str | bool | None
@@ -90,12 +91,13 @@ def _refuse_torchscript(model: nn.Module) -> None:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Gradients are on, nothing is compiled, and the default generator is put back."""
+    """Gradients are on, nothing is compiled or hooked, and the default generator is put back."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.compiler.set_stance("force_eager"),
+        without_saved_tensor_hooks(),
     ):
         yield
 
