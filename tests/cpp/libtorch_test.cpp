@@ -16,10 +16,12 @@
 #include <cstring>
 #include <iostream>
 #include <sstream>
+#include <type_traits>
 
 #include "examples/randla_net.h"
 #include "tests/cpp/large_model.h"
 #include "tests/cpp/peak_meter.h"
+#include "torch_ext/api/inspection.h"
 
 namespace {
 
@@ -321,7 +323,11 @@ TEST(LibTorch, AWriteByPointerInAPlannedStepIsAnErrorUnlessVerificationIsOff) {
     auto net = ebbtide::wrap(layers, {.budget = "2.5MiB", .verify = verify});
     const auto gradient = [&](auto& module) {
       at::manual_seed(0);
-      return torch::autograd::grad({kTowerLoss(module)}, {layers->parameters().front()}).front();
+      const Tensor loss = kTowerLoss(module);
+      // Timings decide the plan, which might keep all that is written.
+      if (is_writing && std::is_same_v<decltype(module), decltype(net)&>)
+        ebbtide::torch_ext::evict_all();
+      return torch::autograd::grad({loss}, {layers->parameters().front()}).front();
     };
     is_writing = false;
     for (int step = 0; step < 3; ++step) gradient(net);

@@ -14,7 +14,6 @@ import diffusers
 import lightning
 import peft
 import sentence_transformers
-import tokenizers
 import torch
 import transformers
 import trl
@@ -24,11 +23,10 @@ from torch.nn import functional
 import ebbtide
 import hub_models
 from measure import PeakMeter, storage_bytes, training_state, weights_of
+from stand_ins import WORDS, small_tokenizer
 
 CPU = torch.device("cpu")
 STEPS = 3
-# Each is one token, for the hub's tokenizers too.
-WORDS = ["the", "a", "of", "to", "in", "is", "it", "on", "we", "sea", "land", "day", "low", "high"]
 
 
 @dataclass
@@ -58,15 +56,6 @@ class Run:
 def texts(rows, length):
     picks = torch.randint(len(WORDS), (rows, length)).tolist()
     return [" ".join(WORDS[pick] for pick in row) for row in picks]
-
-
-def small_tokenizer():
-    vocabulary = {word: index for index, word in enumerate(["<pad>", "<end>", "<unk>", *WORDS])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<end>", unk_token="<unk>"
-    )
 
 
 def language_model(pretrained):

@@ -11,18 +11,17 @@ from pathlib import Path
 import lightning
 import pytest
 import torch
-import transformers
-from torch import distributed, nn
+from torch import nn
 
 import ebbtide
 from doc_samples import PAGES, ROOT, samples
 from ebbtide._command import main
+from ebbtide._torch_internals import is_fsdp_in_use
 from harness import WIDTH, batch, tower
-from recipes import small_tokenizer
+from stand_ins import HUB_MODEL, save_small_llama
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?!ebbtide)")]
 
-HUB_MODEL = "meta-llama/Llama-3.1-8B"
 # Their Python samples are fragments, or files for a command.
 WITHOUT_A_PROGRAM = {"reports.md"}
 
@@ -61,16 +60,13 @@ def readers_program():
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def workspace(tmp_path, monkeypatch, one_rank):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(logging.root, "handlers", [])
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
     yield
-    distributed.destroy_process_group()
     logging.getLogger("ebbtide").setLevel(logging.NOTSET)
     ebbtide.mark(torch.ops.aten.convolution, None)
     torch.compiler.reset()
@@ -78,14 +74,6 @@ def workspace(tmp_path, monkeypatch):
 
 def is_whole_program(code):
     return "import ebbtide" in code.splitlines()
-
-
-def save_stand_in(name):
-    """A small model in a folder of the hub's name, which the libraries open in its place."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
-    config = transformers.LlamaConfig(**sizes, num_attention_heads=2, vocab_size=64)
-    transformers.LlamaForCausalLM(config).save_pretrained(name)
-    small_tokenizer().save_pretrained(name)
 
 
 def ebbtide_commands(code):
@@ -108,11 +96,10 @@ def has_something_to_run(page):
 @pytest.mark.usefixtures("workspace")
 @pytest.mark.parametrize("page", [*filter(has_something_to_run, PAGES)], ids=lambda page: page.name)
 def test_a_pages_samples_run(page, capfd, monkeypatch):
-    if not any("fully_shard" in code for _, code in samples(page, "python")):
-        # Another test may have called it, which counts for the whole process.
-        monkeypatch.setattr("ebbtide._runtime.is_fsdp_in_use", lambda: False)
+    if any("fully_shard" in code for _, code in samples(page, "python")):
+        monkeypatch.setattr("ebbtide._runtime.is_fsdp_in_use", is_fsdp_in_use)
     if HUB_MODEL in page.read_text():
-        save_stand_in(HUB_MODEL)
+        save_small_llama(HUB_MODEL)
     for language, code in samples(page, "python", "sh"):
         if language == "sh":
             for arguments in ebbtide_commands(code):

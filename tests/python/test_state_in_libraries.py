@@ -1,19 +1,25 @@
 """State moves under other people's training loops, with their defaults."""
 
 import gc
+import importlib
+import re
+import shutil
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 import transformers
-from torch import distributed, nn
+from torch import nn
 
 import ebbtide
 import harness
 import virtual_device
 from causal_lm import StepPeaks
+from doc_samples import ROOT, samples
 from large_models import RUNGS, all_bits, options_for, start, usual_step
 from measure import PeakMeter, digest, storage_bytes, weights_of
+from stand_ins import HUB_MODEL, save_small_llama
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:(?!ebbtide)")]
 PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -129,18 +135,8 @@ def test_adapters_over_four_bit_weights_that_wait_on_the_host(tmp_path):
     assert run({"budget": 3 << 19, "host_budget": "1GiB"}) == run(None)
 
 
-@pytest.fixture
-def _one_rank(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    # Another test may have called fully_shard, which counts for the whole process.
-    monkeypatch.setattr("ebbtide._runtime.is_fsdp_in_use", lambda: False)
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield
-    distributed.destroy_process_group()
-
-
 @READS_LATE
-@pytest.mark.usefixtures("_one_rank")
+@pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("views", [False, True], ids=["own gradients", "views of buckets"])
 @pytest.mark.parametrize("bucket_mib", [25, 0.01], ids=["one bucket", "a bucket each"])
 def test_under_ddp_the_reducers_buckets_stay(views, bucket_mib):
@@ -155,3 +151,39 @@ def test_under_ddp_the_reducers_buckets_stay(views, bucket_mib):
         return all_bits(model, optimizer)
 
     assert run(options_for(RUNGS["gradients"])) == run(None)
+
+
+@pytest.mark.devices("virtual")
+def test_the_guide_trains_and_resumes_bit_equal_on_a_card_that_is_too_small(tmp_path, monkeypatch):
+    script = samples(ROOT / "docs/language-model.md", "python")[0][1]
+    script = re.sub(r"(?m)^device = .*", 'device = "virtual"', script).replace("=1024", "=16")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "virtual")
+    monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    # safetensors cannot load onto the virtual device.
+    monkeypatch.setattr("peft.peft_model.infer_device", lambda: "cpu")
+    # If PEFT imported it, the traceback that it logs would keep the first model alive.
+    importlib.import_module("bitsandbytes")
+
+    def run():
+        names = {}
+        transformers.set_seed(0)
+        with torch.device("cpu"):
+            exec(script, names)
+        stats, adapter = ebbtide.stats(names["model"]), Path("adapter/adapter_model.safetensors")
+        names.clear()
+        gc.collect()
+        return adapter.read_bytes(), stats.host_state_bytes > 0
+
+    with torch.device("cpu"):
+        save_small_llama(HUB_MODEL, layers=6, width=256)
+    with monkeypatch.context() as plainly:
+        plainly.setenv("EBBTIDE_DISABLE", "1")
+        torch.accelerator.reset_peak_memory_stats()
+        want, _ = run()
+    shutil.rmtree("output")
+    virtual_device.shrink(torch.accelerator.max_memory_allocated() // 5, mebibyte_bytes=4096)
+    assert run() == (want, True)
+    shutil.rmtree("output/checkpoint-8")
+    assert run() == (want, True)
