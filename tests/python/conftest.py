@@ -16,6 +16,8 @@ os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 # No test may depend on how fast this machine is.
 os.environ.setdefault("NULL_CARD_HOST_TIME_SCALE", "0")
+# Nor on its number of cores: the CPU's kernels take workspace for each thread.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
 import torch  # noqa: E402
 from torch import distributed  # noqa: E402

@@ -15,6 +15,10 @@ from measure import PeakMeter, digest, training_state
 from workloads import WORKLOADS
 
 CPU = torch.device("cpu")
+needs_avx2 = pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"),
+    reason="a trace allows for the workspaces of oneDNN's kernels for AVX2 and AVX-512",
+)
 
 
 class Function(nn.Module):
@@ -372,6 +376,7 @@ def test_the_traced_cpu_graph_is_the_real_steps(as_json):
     assert outline(as_json(traced)) == outline(as_json(ebbtide.graph(model)))
 
 
+@needs_avx2
 @pytest.mark.parametrize(
     ("inputs", "outputs", "stride"), [(16, 8, 1), (3, 8, 1), (8, 1, 1), (24, 40, 1), (32, 64, 2)]
 )
@@ -388,6 +393,7 @@ def test_a_convolutions_workspace_on_the_cpu_is_not_understated(inputs, outputs,
         assert predicted >= 0.95 * real > 0
 
 
+@needs_avx2
 @pytest.mark.parametrize(("kernel", "stride"), [(16, 16), (7, 2), (3, 1)])
 def test_a_report_accepts_the_budget_in_which_a_first_layer_trains(kernel, stride):
     model, x = nn.Conv2d(3, 32, kernel, stride), torch.randn(6, 3, 224, 224)
