@@ -135,6 +135,7 @@ void bind_runtime(py::module_& module) {
         scope.guard.reset();
       });
   module.def("note_pointer", &note_pointer_taken);
+  module.def("before_export", &before_export);
   module.def("outside_save_count", &outside_save_count);
   module.def("enter_sharded_module",
              wrap_pybind_function([](const Tensors& weights) { enter_sharded_module(weights); }));

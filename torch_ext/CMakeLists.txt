@@ -21,7 +21,7 @@ add_library(ebbtide_torch SHARED
   device/allocator_rules.cpp device/cache_flusher.cpp device/convolution_runner.cpp
   device/library_workspace.cpp device/refusal_trap.cpp ops/workspace_table.cpp support/allocator_access.cpp
   device/absent_storage.cpp ops/separable_table.cpp step/held_tensors.cpp support/other_threads.cpp
-  support/storage_guards.cpp
+  support/storage_guards.cpp device/exports.cpp
   capture/absent_tensors.cpp capture/chain_run.cpp capture/deferred_value.cpp
   capture/kernel_bypass.cpp capture/linked_chain.cpp capture/separable_op.cpp
   pieces/chain.cpp pieces/chain_ops.cpp pieces/find_rows.cpp pieces/picked_loss.cpp

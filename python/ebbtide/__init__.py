@@ -15,9 +15,13 @@ from ebbtide._offline.max_batch import max_batch, max_length  # noqa: E402
 from ebbtide._offline.trace import trace  # noqa: E402
 from ebbtide._runtime import Runtime  # noqa: E402
 from ebbtide._stats import Stats  # noqa: E402
+from ebbtide._torch_patches import watch_exports  # noqa: E402
 from ebbtide._wrap import graph, mark, stats, unwrap, wrap  # noqa: E402
 
-del require_matching_torch
+# A view may be made of a model that is not wrapped yet.
+watch_exports()
+
+del require_matching_torch, watch_exports
 
 __all__ = [
     "BudgetError",

@@ -50,6 +50,28 @@ def _watch_optimizers_load() -> None:
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
 
 
+def _exporting_an_alias(export: Callable[..., object]) -> Callable[..., object]:
+    @uncompiled()
+    @functools.wraps(export)
+    def export_alias(tensor: object, /, *args: Any, **kwargs: Any) -> object:
+        if isinstance(tensor, torch.Tensor):
+            tensor = _native.before_export(tensor)
+        return export(tensor, *args, **kwargs)
+
+    return export_alias
+
+
+def watch_exports() -> None:
+    """A DLPack view holds its tensor, so the life of an alias shows how long the view lasts."""
+    for owner, name in (
+        (torch._C, "_to_dlpack"),
+        (torch._C, "_to_dlpack_versioned"),
+        (torch.utils.dlpack, "to_dlpack"),
+        (torch, "to_dlpack"),
+    ):
+        setattr(owner, name, _exporting_an_alias(getattr(owner, name)))
+
+
 @functools.cache
 def patch_torch() -> None:
     _keep_saved_tensors_themselves()
@@ -57,18 +79,15 @@ def patch_torch() -> None:
     _watch_optimizers_load()
 
 
-def _reporting_pointer(method: Callable[..., Any]) -> Callable[..., Any]:
-    @uncompiled()
-    @functools.wraps(method)
-    def reporting(tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        _native.note_pointer(tensor)
-        return method(tensor, *args, **kwargs)
-
-    return reporting
-
-
 @functools.cache
 def report_pointers() -> None:
     """For torch 2.11, which does not tell when Triton, Inductor or CuPy takes a pointer."""
-    for name in ("data_ptr", "__dlpack__"):
-        setattr(torch.Tensor, name, _reporting_pointer(getattr(torch.Tensor, name)))
+    take_pointer = torch.Tensor.data_ptr
+
+    @uncompiled()
+    @functools.wraps(take_pointer)
+    def data_ptr(tensor: torch.Tensor, /) -> int:
+        _native.note_pointer(tensor)
+        return take_pointer(tensor)
+
+    torch.Tensor.data_ptr = data_ptr  # type: ignore[method-assign, assignment]

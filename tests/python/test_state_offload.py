@@ -447,7 +447,6 @@ def test_state_may_be_wrapped_in_a_tensor_subclass():
 
 
 @pytest.mark.devices("cpu", "cuda")
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="it does not tell when a pointer is taken")
 def test_what_dlpack_has_stays_valid():
     model, optimizer = start(options_for(RUNGS["gradients"]))
     usual_step(model, optimizer, 0)

@@ -2,6 +2,7 @@
 
 #include "torch_ext/capture/gathered_weights.h"
 #include "torch_ext/capture/saved_tensor.h"
+#include "torch_ext/device/exports.h"
 #include "torch_ext/state/outside_use.h"
 #include "torch_ext/step/thread_state.h"
 
@@ -25,6 +26,13 @@ std::vector<SavedObject> list_unpacked(c10::function_ref<void()> unpack) {
 
 void note_pointer_taken(const at::Tensor& tensor) {
   OutsideUse::note_pointer(tensor);
+}
+
+at::Tensor before_export(const at::Tensor& tensor) {
+  if (!is_plain(tensor)) return tensor;
+  at::Tensor alias = alias_for_export(tensor);
+  OutsideUse::note_pointer(alias);
+  return alias;
 }
 
 bool is_thread_at_rest() {

@@ -24,6 +24,9 @@ std::vector<SavedObject> list_unpacked(c10::function_ref<void()> unpack);
 /// See OutsideUse::note_pointer.
 void note_pointer_taken(const at::Tensor& tensor);
 
+/// Returns what DLPack must be given in the tensor's place. See alias_for_export.
+at::Tensor before_export(const at::Tensor& tensor);
+
 /// Whether the thread is outside every op, backward and call into a model, so that it can trace.
 bool is_thread_at_rest();
 

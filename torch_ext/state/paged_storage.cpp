@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "torch_ext/device/absent_storage.h"
+#include "torch_ext/device/exports.h"
 #include "torch_ext/support/storage_guards.h"
 #include "torch_ext/support/torch_internals.h"
 
@@ -112,7 +113,8 @@ bool PagedStorage::is_lost() const {
 }
 
 bool PagedStorage::is_lent() const {
-  return was_lent_ && std::ranges::any_of(aliases_, has_second_holder);
+  return has_live_export(identity()) ||
+         (was_lent_ && std::ranges::any_of(aliases_, has_second_holder));
 }
 
 void PagedStorage::drop_weak_reference(const at::Tensor& alias) {
@@ -217,8 +219,9 @@ bool PagedStorage::notice_raw_access() {
   const bool is_pointer_taken = (has_hook_run || news.is_pointer_taken) && !has_fixed_pointer();
   // Whoever had it lent may have written it.
   const bool was_lent = was_lent_;
-  was_lent_ = (was_lent || is_pointer_taken) && std::ranges::any_of(aliases_, has_second_holder);
-  if (is_pointer_taken || was_lent || news.is_written ||
+  was_lent_ |= is_pointer_taken;
+  was_lent_ = is_lent();
+  if (is_pointer_taken || was_lent || was_lent_ || news.is_written ||
       (version_.enabled() && version_.current_version() != known_version_)) {
     after_op();
     before_write();

@@ -68,8 +68,8 @@ class PagedStorage {
   void wait_for_outside_ops() { outside_->wait_for_ops(); }
   void give_up_home();
 
-  /// A tensor that needs gradients is detached before it is exported, and the export holds the
-  /// alias.
+  /// For exports that go round alias_for_export. A tensor that needs gradients is detached first,
+  /// and the export holds the alias.
   void note_alias(const at::Tensor& alias);
   void drop_weak_reference(const at::Tensor& alias);
   /// An op is about to write it.
@@ -98,7 +98,7 @@ class PagedStorage {
   std::uint32_t known_version_ = 0;
   std::shared_ptr<OutsideUse> outside_;
   std::vector<WeakTensor> aliases_;
-  /// An alias had a second holder when its pointer was last taken.
+  /// As of the last call of notice_raw_access.
   bool was_lent_ = false;
   /// Null while it is away: then the storage alone keeps its home, which so goes when it does.
   Home home_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "torch_ext/device/exports.h"
 #include "torch_ext/support/storage_guards.h"
 
 namespace ebbtide::torch_ext {
@@ -41,6 +42,7 @@ void HeldTensors::drop_weak_reference(const at::Tensor& alias) {
 }
 
 bool HeldTensors::has_exported_alias(const c10::Storage& storage) const {
+  if (has_live_export(storage.unsafeGetStorageImpl())) return true;
   // A read-only export goes unnoticed in any torch, but shows as a reference beside the program's.
   constexpr std::size_t kMostReferences = kNoticesPointers ? 1 : 0;
   return std::ranges::any_of(detached_, [&](const WeakTensor& weak) {
