@@ -1,13 +1,12 @@
 #include "torch_ext/device/exports.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <unordered_map>
 
 #include "torch_ext/device/storage_buffer.h"
+#include "torch_ext/support/per_process.h"
 
 namespace ebbtide::torch_ext {
 namespace {
@@ -20,21 +19,11 @@ struct Exports {
   std::atomic<bool> is_empty = true;
 };
 
-/// Never destroyed.
-Exports& exports() {
-  static Exports* const instance = [] {
-    const auto unlock = [] { exports().mutex.unlock(); };
-    pthread_atfork([] { exports().mutex.lock(); }, unlock, unlock);
-    return new Exports;
-  }();
-  return *instance;
-}
-
 }  // namespace
 
 at::Tensor alias_for_export(const at::Tensor& tensor) {
   at::Tensor alias = tensor.tensor_data();
-  Exports& all = exports();
+  auto& all = per_process<Exports>();
   const std::lock_guard lock(all.mutex);
   if (all.aliases_by_storage.size() >= all.pruning_count) {
     std::erase_if(all.aliases_by_storage, [](const auto& entry) { return entry.second.expired(); });
@@ -46,7 +35,7 @@ at::Tensor alias_for_export(const at::Tensor& tensor) {
 }
 
 bool has_live_export(const void* storage_identity) {
-  Exports& all = exports();
+  auto& all = per_process<Exports>();
   if (all.is_empty) return false;
   const std::lock_guard lock(all.mutex);
   const auto [first, last] = all.aliases_by_storage.equal_range(storage_identity);

@@ -112,9 +112,10 @@ bool PagedStorage::is_lost() const {
          (!has_fixed_pointer() && !storage.resizable());
 }
 
-bool PagedStorage::is_lent() const {
+/// A second holder of an alias counts only if the pointer is known to have been taken.
+bool PagedStorage::has_borrower(bool is_pointer_taken) const {
   return has_live_export(identity()) ||
-         (was_lent_ && std::ranges::any_of(aliases_, has_second_holder));
+         (is_pointer_taken && std::ranges::any_of(aliases_, has_second_holder));
 }
 
 void PagedStorage::drop_weak_reference(const at::Tensor& alias) {
@@ -219,8 +220,7 @@ bool PagedStorage::notice_raw_access() {
   const bool is_pointer_taken = (has_hook_run || news.is_pointer_taken) && !has_fixed_pointer();
   // Whoever had it lent may have written it.
   const bool was_lent = was_lent_;
-  was_lent_ |= is_pointer_taken;
-  was_lent_ = is_lent();
+  was_lent_ = has_borrower(was_lent || is_pointer_taken);
   if (is_pointer_taken || was_lent || was_lent_ || news.is_written ||
       (version_.enabled() && version_.current_version() != known_version_)) {
     after_op();

@@ -45,7 +45,7 @@ class PagedStorage {
   /// The program has dropped it, resized it, or shared its memory with code outside torch.
   [[nodiscard]] bool is_lost() const;
   /// DLPack, or the like, has the pointer of an alias, so it stays where it is.
-  [[nodiscard]] bool is_lent() const;
+  [[nodiscard]] bool is_lent() const { return has_borrower(was_lent_); }
   /// It points at its home, on the CPU, and always will.
   [[nodiscard]] bool has_fixed_pointer() const;
   /// The storage that has its device memory.
@@ -81,6 +81,7 @@ class PagedStorage {
   bool notice_raw_access();
 
  private:
+  [[nodiscard]] bool has_borrower(bool is_pointer_taken) const;
   [[nodiscard]] c10::DataPtr& data() const;
   [[nodiscard]] runtime::HostBlock block_at(void* start) const;
   c10::DataPtr exchange_data(c10::DataPtr other);

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <ATen/record_function.h>
-#include <pthread.h>
 
 #include <mutex>
 
+#include "torch_ext/support/per_process.h"
 #include "torch_ext/support/torch_internals.h"
 
 namespace ebbtide::torch_ext {
@@ -42,15 +42,7 @@ class OpObserver {
                                                                               : kStart(op);
   }
 
-  /// Never destroyed.
-  static Shared& shared() {
-    static Shared* const instance = [] {
-      const auto unlock = [] { shared().mutex.unlock(); };
-      pthread_atfork([] { shared().mutex.lock(); }, unlock, unlock);
-      return new Shared;
-    }();
-    return *instance;
-  }
+  static Shared& shared() { return per_process<Shared>(); }
 };
 
 }  // namespace ebbtide::torch_ext
